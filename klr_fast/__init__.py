@@ -1,0 +1,24 @@
+"""Exact kernel logistic regression, ridge and SVM for scikit-learn, on compiled kernels."""
+
+from klr_fast._estimators.classifiers import KernelLogisticRegression, KernelSVC
+from klr_fast._estimators.ridge import KernelRidge
+from klr_fast._info import __version__, build_info
+from klr_fast._pairwise import kernel_matmul, pairwise_kernels, rbf_kernel
+
+KLR = KernelLogisticRegression
+
+__all__ = [
+    "KLR",
+    "KernelLogisticRegression",
+    "KernelRidge",
+    "KernelSVC",
+    "__version__",
+    "build_info",
+    "kernel_matmul",
+    "pairwise_kernels",
+    "rbf_kernel",
+]
+
+# Pickles name these by their public place, so that the private modules are free to move.
+for _public in (KernelLogisticRegression, KernelRidge, KernelSVC, rbf_kernel):
+    _public.__module__ = __name__

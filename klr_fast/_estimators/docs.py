@@ -1,0 +1,81 @@
+"""The parts of the estimators' docstrings that they share."""
+
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SHARED = {
+    "kernel": """kernel : str or callable
+        "rbf", "laplacian", "matern", "linear", "poly" or "sobolev", which are compiled; "cosine",
+        "chi2" or "precomputed"; one of scikit-learn's kernel functions, which stands for its name;
+        or a function of your own.""",
+    "gamma": """gamma : float, array-like of shape (n_features,), "scale", "auto" or None
+        The kernel's coefficient. "scale" is ``1 / (n_features * X.var())`` with the variance
+        weighted by ``sample_weight``; "auto" and None are ``1 / n_features``. The rbf, laplacian
+        and matern kernels also take one value for each feature.""",
+    "kernel_params": """degree : int, default=3
+        Degree of the polynomial kernel.
+    coef0 : float
+        Constant of the polynomial kernel.
+    kernel_params : dict, default=None
+        ``{"nu": 0.5, 1.5 or 2.5}`` for the Matern kernel, or keyword arguments for a function.
+    fit_intercept : bool
+        Whether to add an unpenalised constant to each score.""",
+    "class_weight": """class_weight : dict or "balanced", default=None
+        A factor on the weights of each class. "balanced" gives all classes the same total.""",
+    "solver": """n_components : int or array-like of shape (n_landmarks, n_features), default=None
+        None solves the exact problem. Otherwise the model is restricted to landmarks: at most this
+        many, chosen by pivoted Cholesky, or these.
+    max_memory : int or str, default=None
+        Bytes, or text such as "2GB", that fit and predict may allocate beyond their input and
+        result. None is half of what the machine or container has free.
+    tol : float
+        The largest duality gap to accept, as a share of the objective.
+    max_iter : int, default=10000
+        The most L-BFGS steps to take; -1 sets no limit.
+    random_state : int, RandomState or None, default=0
+        Seeds the choice of pivots. An exact fit depends on it only within its tolerance.
+    verbose : int, default=0
+        If positive, show a progress bar.""",
+    "warm_start": """warm_start : bool, default=False
+        Whether to start from the previous fit. The optimum is the same either way.""",
+    "fitted": """X_fit_ : {ndarray, sparse array} of shape (n_centres, n_features)
+        The points at which the model's kernel columns are centred. For a precomputed kernel, one
+        column with their positions among the training rows.
+    gamma_ : float, ndarray or None
+        The gamma used, if the kernel has one.
+    n_iter_ : int
+        L-BFGS steps taken.
+    objective_ : float
+        The objective's value at the model.
+    dual_gap_ : float
+        A bound on how far ``objective_`` is above its minimum.
+    history_ : dict of ndarray of shape (n_iter_,)
+        By iteration: "objective", "gap" (NaN where not computed), "time" in seconds, the mean
+        "train_loss" and, for classifiers, "train_accuracy"; with ``X_val``, the same for "val".
+    n_features_in_ : int
+        The number of features seen in ``fit``.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if they were all text.""",
+    "classifier_fitted": """classes_ : ndarray of shape (n_classes,)
+        The sorted labels.
+    class_weight_ : ndarray of shape (n_classes,)
+        The factors that ``class_weight`` gave.
+    dual_coef_ : ndarray of shape (n_scores, n_centres)
+        The scores are ``K(X, X_fit_) @ dual_coef_.T + intercept_``; two classes have one score.
+    intercept_ : ndarray of shape (n_scores,)
+        The scores' constants.
+    coef_ : ndarray of shape (n_scores, n_features)
+        The features' weights, for the linear kernel only.""",
+}
+
+
+def with_shared_docs(cls: T) -> T:
+    """Fill in the {names} in a class's docstring."""
+    if cls.__doc__:
+        # From Python 3.13 the compiler strips a docstring's indentation.
+        stripped = "\n    Parameters\n" not in cls.__doc__
+        for name, text in _SHARED.items():
+            text = text.replace("\n    ", "\n") if stripped else text
+            cls.__doc__ = cls.__doc__.replace(f"{{{name}}}", text)
+    return cls

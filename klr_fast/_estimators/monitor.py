@@ -1,0 +1,92 @@
+"""Watching a fit: its history, a progress bar, held-out scores and the user's callback."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from klr_fast._solver.descent import Point
+from klr_fast._solver.problem import Expansion, Observer
+from klr_fast._typing import Array
+
+
+class Monitor(Observer):
+    """Records each iteration.
+
+    `inspect`, if set, is shown the model so far and returns whether to stop. Its time is kept off
+    the clock.
+    """
+
+    def __init__(self, columns: list[str], tol: float, verbose: bool) -> None:
+        self.columns: dict[str, list[float]] = {name: [] for name in columns}
+        self.inspect: Callable[[Expansion], bool] | None = None
+        #: The solver's total weight, and the factor from its units of loss to the user's.
+        self.total_weight = self.unit = 1.0
+        self._start = self._work_start = time.perf_counter()
+        self._last_share = 1.0
+        # The stopping rule usually ends a fit at a few per cent of tol.
+        self._digits = -math.log(min(max(tol, 1e-16), 0.1) / 30)
+        self._bar = None
+        if verbose:
+            layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+            self._bar = tqdm(total=100, desc="fit", bar_format=layout, smoothing=0, miniters=0)
+
+    def history(self) -> dict[str, Array]:
+        return {name: np.array(values, dtype=np.float64) for name, values in self.columns.items()}
+
+    def record(self, **values: float) -> None:
+        for name in values.keys() & self.columns.keys():
+            self.columns[name].append(values[name])
+
+    def on_step(self, point: Point, model: Callable[[], Expansion]) -> bool:
+        now = time.perf_counter()
+        self.record(
+            objective=point.objective * self.unit,
+            gap=np.nan,
+            time=now - self._start,
+            train_loss=point.loss * self.unit / self.total_weight,
+            train_accuracy=min(1, point.hits / self.total_weight),
+        )
+        if self._bar is not None:
+            self._show(f"iteration {self.n_iter}, objective {point.objective * self.unit:.6g}")
+        if self.inspect is None:
+            return False
+        stop = self.inspect(model())
+        self._start += time.perf_counter() - now
+        return stop
+
+    def on_gap(self, objective: float, gap: float) -> None:
+        if self.columns["gap"]:
+            self.columns["objective"][-1] = objective * self.unit
+            self.columns["gap"][-1] = gap * self.unit
+        if self._bar is not None and 0 < gap < objective:
+            # The gap falls geometrically, so its digits measure the way done.
+            done = min(99, 100 * math.log(objective / gap) / self._digits)
+            self._bar.update(max(0, done - self._bar.n))
+
+    def on_work(self, label: str, share: float) -> None:
+        if self._bar is None:
+            return
+        now = time.perf_counter()
+        if share < self._last_share:
+            self._work_start = now
+        self._last_share = share
+        self._show(f"{label} {share:.0%}, {(now - self._work_start) * (1 / share - 1):.0f} s left")
+
+    def _show(self, text: str) -> None:
+        assert self._bar is not None
+        self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update(0)
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if self._bar is not None:
+            if kind is None:
+                self._bar.update(100 - self._bar.n)
+                self._bar.set_postfix_str(f"{self.n_iter} iterations")
+            self._bar.close()

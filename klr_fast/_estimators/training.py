@@ -1,0 +1,103 @@
+"""Sending a problem down the right path of the solver."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from klr_fast._estimators.recipe import Recipe, build_kernel
+from klr_fast._estimators.table import LocalTable, Table
+from klr_fast._estimators.targets import Targets
+from klr_fast._kernels.base import Kernel
+from klr_fast._kernels.external import MatrixKernel
+from klr_fast._memory import require
+from klr_fast._solver import fixed
+from klr_fast._solver.exact_path import Task, Workspace, solve_exact
+from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._typing import Array, Matrix
+
+# With more features than rows and than this, the linear kernel's matrix is the smaller problem.
+_WIDE = 1000
+# Up to this many rows, ridge gives every row its coefficient as scikit-learn does.
+_DENSE_ROWS = 20_000
+
+
+def uses_features(recipe: Recipe, table: Table) -> bool:
+    """Whether an exact fit takes the features as its basis."""
+    if recipe[0] != "linear":
+        return False
+    narrow = table.n_features <= max(table.n_rows, _WIDE)
+    return narrow or (isinstance(table, LocalTable) and sparse.issparse(table.X))
+
+
+def kernel_and_rows(recipe: Recipe, table: LocalTable) -> tuple[Kernel, Matrix]:
+    """Return the kernel, and the rows as it takes them."""
+    if recipe[0] != "precomputed":
+        return build_kernel(recipe), table.X
+    if table.n_rows != table.n_features:
+        raise ValueError(f"A precomputed kernel matrix must be square; got {table.X.shape}.")
+    return MatrixKernel(table.X), MatrixKernel.positions(table.n_rows)
+
+
+def _train_exact(
+    table: LocalTable,
+    targets: Targets,
+    kernel: Kernel,
+    Cs: Sequence[float],
+    settings: Settings,
+    observer: Observer,
+    guess: Expansion | None,
+) -> list[Solution]:
+    encoded, weight = targets(table.y, table.weight)
+    X, memory, kept = table.X, settings.memory, np.flatnonzero(weight)
+    if len(kept) < len(weight):
+        # Rows without weight would only lengthen the passes.
+        copy_bytes = len(kept) * table.row_width * (X.dtype.itemsize + 8 * sparse.issparse(X))
+        require(copy_bytes, memory)
+        X, encoded, weight = X[kept], np.ascontiguousarray(encoded[:, kept]), weight[kept]
+        memory -= copy_bytes
+        if guess is not None and guess.support is not None:
+            guess = replace(guess, support=np.searchsorted(kept, guess.support))
+    solutions = []
+
+    def report(solution: Solution, scores: Array) -> None:
+        model = replace(solution.model, support=kept[solution.model.support])
+        solutions.append(replace(solution, model=model))
+
+    dense = settings.loss.quadratic and len(kept) <= _DENSE_ROWS
+    task = Task(encoded, weight, Cs, settings, observer, report, guess, dense)
+    solve_exact(Workspace(kernel, X, len(encoded), memory), [task])
+    return solutions
+
+
+def train(
+    table: Table,
+    targets: Targets,
+    recipe: Recipe,
+    landmarks: int | Matrix | None,
+    Cs: Sequence[float],
+    settings: Settings,
+    observer: Observer,
+    guess: Expansion | None,
+) -> list[Solution]:
+    """Solve at each C, in the solver's units."""
+    k, Cs = targets.n_scores, [C * targets.weight_scale for C in Cs]
+    shape = fixed.Shape(table.n_rows, table.n_features, table.row_width, k)
+    require(8 * table.n_rows * (k + 2), settings.memory)
+    if not isinstance(table, LocalTable):
+        kernel = build_kernel(recipe)
+    elif landmarks is None and uses_features(recipe, table):
+        rows = table.rows(targets, settings.seed)
+        basis = fixed.linear_basis(rows, shape, sparse.issparse(table.X), settings)
+        del rows
+        return list(fixed.solve_fixed(basis, k, Cs, settings, observer, guess))
+    else:
+        kernel, X = kernel_and_rows(recipe, table)
+        table = replace(table, X=X)
+        if landmarks is None:
+            return _train_exact(table, targets, kernel, Cs, settings, observer, guess)
+    basis = fixed.landmark_basis(
+        table.rows(targets, settings.seed), shape, kernel, landmarks, settings, observer
+    )
+    return list(fixed.solve_fixed(basis, k, Cs, settings, observer, guess))

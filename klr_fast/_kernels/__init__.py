@@ -1,0 +1,1 @@
+"""Kernels: from rows to blocks of kernel values and products with them."""

@@ -1,0 +1,98 @@
+"""Kernels that the primitives evaluate."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from klr_fast import _primitives as primitives
+from klr_fast._kernels import sparse_rows
+from klr_fast._kernels.base import FLOAT64, Kernel
+from klr_fast._primitives import Spec
+from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, row_width, spans
+from klr_fast._typing import Array, Matrix
+
+
+def _check_unit_cube(X: Matrix) -> None:
+    values = X.data if sparse.issparse(X) else X
+    # The slack admits a scaler's rounding, in float32 too.
+    if values.size and (values.min() < -1e-6 or values.max() > 1 + 1e-6):
+        raise ValueError(
+            f"The Sobolev kernel needs features in [0, 1], but they span [{values.min():.4g}, "
+            f"{values.max():.4g}]. Put MinMaxScaler(clip=True) before it."
+        )
+
+
+@dataclass(frozen=True)
+class CompiledKernel(Kernel):
+    """The kernel `spec` of the points (x - origin) * scale."""
+
+    spec: Spec
+    origin: Array | None = None
+    scale: Array | None = None
+
+    trusted = True
+
+    @property
+    def stationary(self) -> bool:  # type: ignore[override]
+        return self.spec.reduction in ("sqeuclidean", "manhattan")
+
+    @property
+    def linear(self) -> bool:
+        return (self.spec.reduction, self.spec.formula) == ("dot", "identity")
+
+    def points(self, X: Matrix, dtype: np.dtype = FLOAT64) -> Matrix:
+        if self.spec.reduction == "sobolev":
+            _check_unit_cube(X)
+        if self.origin is None and self.scale is None:
+            return super().points(X, dtype)
+        if sparse.issparse(X):
+            return super().points(X) @ sparse.diags_array(self.scale, format="csr")
+        P = np.empty(X.shape, dtype)
+        for rows in spans(len(X), CHUNK_ENTRIES / 8 / X.shape[1]):
+            part = np.subtract(X[rows], 0 if self.origin is None else self.origin, dtype=FLOAT64)
+            P[rows] = part if self.scale is None else part * self.scale
+        return P
+
+    def is_bounded(self, X: Matrix, Y: Matrix) -> bool:
+        if self.stationary or self.spec.reduction == "sobolev":
+            return self.stationary or X.shape[1] < 250  # (4/3)^250 is within float32
+        x, y = (max(float(P.max()), -float(P.min())) for P in (X, Y))
+        base = max(1, self.spec.gamma) * X.shape[1] * x * y + abs(self.spec.coef0) + 1
+        return np.log10(base) * (1 if self.linear else max(1, self.spec.degree)) < 37
+
+    def near(self, X: Matrix, Y: Matrix) -> Kernel:
+        if self.scale is None or sparse.issparse(X) or sparse.issparse(Y):
+            return self
+        # Scaling rounds each feature, and would blur the differences of rows far from the origin.
+        return replace(self, origin=Y[0])
+
+    def is_ready(self, X: Matrix, dtype: np.dtype) -> bool:
+        return self.origin is None and self.scale is None and super().is_ready(X, dtype)
+
+    def cost(self, X: Matrix) -> float:
+        if sparse.issparse(X):
+            return sparse_rows.cost(self.spec, X)
+        return X.shape[1] + primitives.FORMULA_COST
+
+    def rows_per_step(self, X: Matrix, Y: Matrix, dtype: np.dtype) -> float:
+        if sparse.issparse(X) or sparse.issparse(Y):
+            return super().rows_per_step(X, Y, dtype)
+        step = CALL_WORK / (Y.shape[0] * self.cost(X))
+        return step if self.is_ready(X, dtype) else min(step, CHUNK_ENTRIES / row_width(X))
+
+    def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
+        if sparse.issparse(X) or sparse.issparse(Y):
+            sparse_rows.fill(self.spec, X, Y, out)
+        else:
+            primitives.gram(self.spec, X, Y, out)
+
+    def diagonal(self, X: Matrix) -> Array:
+        return np.ones(X.shape[0]) if self.stationary else super().diagonal(X)
+
+    def products(
+        self, X: Matrix, Y: Matrix, U: Array | None, V: Array | None
+    ) -> tuple[Array, Array]:
+        if sparse.issparse(X) or sparse.issparse(Y):
+            return super().products(X, Y, U, V)
+        return primitives.kernel_products(self.spec, X, Y, U, V)

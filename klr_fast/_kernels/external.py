@@ -1,0 +1,70 @@
+"""Kernels whose values come from elsewhere: a function, or a matrix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
+from klr_fast._slicing import row_width
+from klr_fast._typing import Array, Matrix
+
+
+def _write(values: Any, out: Array) -> None:
+    values = values.toarray() if sparse.issparse(values) else np.asarray(values)
+    if values.shape != out.shape:
+        raise ValueError(
+            f"The kernel must map blocks of {out.shape[0]} and {out.shape[1]} rows to a matrix of "
+            f"shape {out.shape}, but returned shape {values.shape}."
+        )
+    out[:] = values
+    check_finite(out)
+
+
+@dataclass(frozen=True)
+class FunctionKernel(Kernel):
+    """A function from two blocks of rows to their Gram block."""
+
+    function: Callable[[Matrix, Matrix], Any]
+    #: Multiply-adds that one value is worth; by default, a few NumPy operations on one thread.
+    overhead: float = 500
+
+    def cost(self, X: Matrix) -> float:
+        return self.overhead + 4 * row_width(X)
+
+    def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
+        _write(self.function(X, Y), out)
+
+
+@dataclass(frozen=True)
+class MatrixKernel(Kernel):
+    """A precomputed matrix. Its "rows" are a column of positions in that matrix."""
+
+    matrix: Matrix
+
+    @staticmethod
+    def positions(n: int) -> Array:
+        return np.arange(n)[:, None]
+
+    def points(self, X: Matrix, dtype: np.dtype = FLOAT64) -> Matrix:
+        return X
+
+    def cost(self, X: Matrix) -> float:
+        return 100
+
+    def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
+        rows, columns = _as_index(X), _as_index(Y)
+        if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
+            rows = rows[:, None]
+        _write(self.matrix[rows, columns], out)
+
+    def diagonal(self, X: Matrix) -> Array:
+        return self.matrix.diagonal()[X[:, 0]].astype(FLOAT64)
+
+
+def _as_index(positions: Array) -> Array | slice:
+    """A slice where the positions are consecutive, which is far cheaper to read."""
+    index = positions[:, 0]
+    return slice(index[0], index[-1] + 1) if np.all(np.diff(index) == 1) else index

@@ -1,0 +1,118 @@
+"""From the names, functions and parameters that users give to a kernel."""
+
+import numbers
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import pairwise
+
+from klr_fast._checks import check_real
+from klr_fast._kernels.base import Kernel
+from klr_fast._kernels.compiled import CompiledKernel
+from klr_fast._kernels.external import FunctionKernel
+from klr_fast._primitives import Spec
+from klr_fast._typing import Array, Matrix
+
+_COMPILED = {
+    "rbf": Spec("sqeuclidean", "exponential"),
+    "laplacian": Spec("manhattan", "exponential"),
+    "matern": Spec("sqeuclidean", "matern_3"),
+    "linear": Spec("dot", "identity"),
+    "poly": Spec("dot", "polynomial"),
+    "polynomial": Spec("dot", "polynomial"),
+    "sobolev": Spec("sobolev", "identity"),
+}
+_MATERN: dict[float, Any] = {0.5: "matern_1", 1.5: "matern_3", 2.5: "matern_5"}
+
+#: Each kernel's parameters.
+PARAMETERS = {
+    "rbf": ("gamma",),
+    "laplacian": ("gamma",),
+    "matern": ("gamma", "nu"),
+    "linear": (),
+    "poly": ("gamma", "degree", "coef0"),
+    "polynomial": ("gamma", "degree", "coef0"),
+    "sobolev": (),
+    "cosine": (),
+    "chi2": ("gamma",),
+    "sigmoid": ("gamma", "coef0"),
+    "additive_chi2": (),
+}
+
+#: Kernel functions that stand for a name.
+FUNCTIONS: dict[Callable[..., Any], str] = {
+    function: name for name, function in pairwise.kernel_metrics().items()
+}
+
+
+def name_of(kernel: object) -> str | None:
+    """Return the name of a kernel or of a known kernel function, and None for other functions."""
+    if isinstance(kernel, str):
+        if kernel not in PARAMETERS and kernel != "precomputed":
+            raise ValueError(
+                f"Unknown kernel {kernel!r}. Choose from {[*PARAMETERS, 'precomputed']}."
+            )
+        return kernel
+    if not callable(kernel):
+        raise TypeError(f"kernel must be a name or a function; got {kernel!r}.")
+    return next((name for function, name in FUNCTIONS.items() if function is kernel), None)
+
+
+def check_gamma(gamma: Any, name: str, n_features: int) -> float | Array:
+    """Return gamma as a number, or as one for each feature. None is the kernel's own default."""
+    if gamma is None:
+        return 1.0 if name == "chi2" else 1 / n_features
+    if isinstance(gamma, numbers.Real | str):
+        return check_real(gamma, "gamma", least=0)
+    values = np.array(gamma, dtype=np.float64)
+    if values.ndim == 0:
+        return check_real(float(values), "gamma", least=0)
+    if name not in ("rbf", "laplacian", "matern"):
+        raise ValueError(f"The {name} kernel takes one gamma, not one for each feature.")
+    if values.shape != (n_features,) or not np.all((values >= 0) & np.isfinite(values)):
+        raise ValueError(
+            f"gamma must be one number or {n_features}, one for each feature, all finite and "
+            f"not negative; got {gamma!r}."
+        )
+    return values
+
+
+def why_indefinite(name: str, params: dict[str, Any]) -> str | None:
+    """Say why no model can be fitted with this kernel, if that is so."""
+    if name in ("sigmoid", "additive_chi2"):
+        return f"The {name} kernel"
+    if "degree" in params and (params["coef0"] < 0 or params["degree"] % 1):
+        return "A polynomial kernel with a negative coef0 or a fractional degree"
+    return None
+
+
+def _on_copies(function: Callable[..., Any], params: dict[str, Any], X: Matrix, Y: Matrix) -> Any:
+    return function(X.copy(), Y.copy(), **params)  # chi2_kernel refuses read-only arrays
+
+
+def named_kernel(
+    name: str, gamma: float | Array = 1.0, degree: float = 3, coef0: float = 1.0, nu: float = 1.5
+) -> Kernel:
+    """Build a kernel. `gamma` comes from `check_gamma`."""
+    degree, coef0 = check_real(degree, "degree", 0, 1000), check_real(coef0, "coef0")
+    if name not in _COMPILED or degree % 1:
+        given = {"gamma": gamma, "degree": degree, "coef0": coef0}
+        params = {key: given[key] for key in PARAMETERS[name]}
+        return FunctionKernel(partial(_on_copies, pairwise.kernel_metrics()[name], params))
+    spec = _COMPILED[name]._replace(degree=int(degree), coef0=coef0)
+    if name == "matern":
+        if not isinstance(nu, numbers.Real) or nu not in _MATERN:
+            raise ValueError(f"The Matern kernel's nu must be 0.5, 1.5 or 2.5; got {nu!r}.")
+        spec = spec._replace(formula=_MATERN[float(nu)])
+    if isinstance(gamma, np.ndarray):
+        return CompiledKernel(spec, scale=gamma if name == "laplacian" else np.sqrt(gamma))
+    return CompiledKernel(spec._replace(gamma=gamma))
+
+
+def function_kernel(function: Callable[..., Any], params: dict[str, Any], rowwise: bool) -> Kernel:
+    """Wrap a user's function of two blocks of rows, or of two rows."""
+    if rowwise:
+        return FunctionKernel(partial(pairwise.pairwise_kernels, metric=function, **params), 1e6)
+    return FunctionKernel(partial(function, **params))

@@ -1,0 +1,43 @@
+"""What the solver needs to know of a loss beyond its compiled value and residuals.
+
+A residual is minus the derivative of one row's loss by its score. For these losses it determines
+the second derivative too, so nothing here reads the scores.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from klr_fast._typing import Array
+
+
+@dataclass(frozen=True)
+class Loss:
+    #: Its name in the primitives.
+    name: str
+    #: Second derivatives by each score, from the residuals.
+    curvature: Callable[[Array], Array]
+    #: Whether the scores share one distribution, so that adding a constant to all changes nothing.
+    coupled: bool = False
+    #: Whether predictions are probabilities. They then move as the residuals do; otherwise they
+    #: are the scores themselves.
+    probabilistic: bool = False
+    #: Whether the curvature is the same everywhere, and for every score.
+    quadratic: bool = False
+
+
+def _variance(residual: Array) -> Array:
+    size = np.abs(residual)
+    size *= 1 - size
+    return size
+
+
+def _twice_active(residual: Array) -> Array:
+    return 2.0 * (residual != 0)
+
+
+LOGISTIC = Loss("logistic", _variance, probabilistic=True)
+SOFTMAX = Loss("softmax", _variance, coupled=True, probabilistic=True)
+SQUARED_HINGE = Loss("squared_hinge", _twice_active)
+SQUARED_ERROR = Loss("squared_error", np.ones_like, quadratic=True)

@@ -1,0 +1,194 @@
+"""The public kernel functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.metrics import pairwise
+from sklearn.utils import check_array
+
+from klr_fast import _primitives as primitives
+from klr_fast._checks import check_rows, result_dtype
+from klr_fast._kernels import named
+from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
+from klr_fast._kernels.compiled import CompiledKernel
+from klr_fast._memory import free_memory
+from klr_fast._slicing import spans, take
+from klr_fast._typing import Array, Matrix
+
+# From this many features, computing half of a symmetric matrix repays copying the other half.
+_MIRROR_FEATURES = 100
+
+
+def _check_pair(X: Any, Y: Any) -> tuple[Matrix, Matrix]:
+    same = Y is None or Y is X
+    X = check_rows(X)
+    Y = X if same else check_rows(Y, "Y")
+    if X.shape[1] != Y.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} features, but Y has {Y.shape[1]}.")
+    return X, Y
+
+
+def _build(name: str, params: dict[str, Any], X: Matrix, Y: Matrix) -> tuple[Kernel, np.dtype]:
+    """Return the kernel, and the precision in which to evaluate it."""
+    if unknown := set(params) - set(named.PARAMETERS[name]):
+        raise TypeError(f"The {name} kernel takes no parameter {sorted(unknown)}.")
+    gamma = named.check_gamma(params.get("gamma"), name, X.shape[1])
+    kernel = named.named_kernel(name, **{**params, "gamma": gamma}).near(X, Y)
+    plain = np.ndim(gamma) == 0 and not (sparse.issparse(X) or sparse.issparse(Y))
+    # With a more extreme gamma, the distances that matter leave float32's range.
+    fits = plain and isinstance(kernel, CompiledKernel) and 1e-25 < gamma < 1e25
+    return kernel, result_dtype(X, Y) if fits else FLOAT64
+
+
+def _gram(kernel: Kernel, X: Matrix, Y: Matrix, working: np.dtype) -> Array:
+    n, m, dtype = X.shape[0], Y.shape[0], result_dtype(X, Y)
+    n_bytes = n * m * dtype.itemsize
+    if n_bytes > 1e8 and n_bytes > free_memory():
+        raise MemoryError(
+            f"This kernel matrix needs {n_bytes / 1e6:.0f} MB, more than is free. "
+            "kernel_matmul multiplies by it without storing it."
+        )
+    K, Q = primitives.aligned_empty((n, m), dtype), kernel.points(Y, working)
+    bounded = kernel.is_bounded(X, Y)
+    half = X is Y and X.shape[1] >= _MIRROR_FEATURES
+    step = kernel.rows_per_step(X, Q, working)
+    # A strip of 512 rows gives each of two threads a whole tile.
+    for rows in spans(n, 512 if half and kernel.is_ready(X, working) else step):
+        columns = take(Q, slice(0, rows.stop if half else m))
+        out = K[rows, : columns.shape[0]]
+        if working == dtype:
+            kernel.fill(kernel.points(X[rows], working), columns, out)
+        else:
+            out[:] = kernel.block(X[rows], columns)
+        if not bounded:
+            check_finite(out)
+    if half:
+        primitives.mirror(K)
+    if X is Y and kernel.stationary:
+        np.fill_diagonal(K, 1)
+    return K
+
+
+def pairwise_kernels(
+    X: Any,
+    Y: Any = None,
+    metric: str | Callable[..., Any] = "linear",
+    *,
+    filter_params: bool = False,
+    n_jobs: int | None = None,
+    **params: Any,
+) -> Array:
+    """Compute a kernel matrix, as scikit-learn's function of this name does.
+
+    Parameters
+    ----------
+    X : {array-like, sparse matrix} of shape (n, n_features)
+    Y : {array-like, sparse matrix} of shape (m, n_features), default=None
+        None stands for X.
+    metric : str or callable, default="linear"
+        "rbf", "laplacian", "matern", "linear", "poly" and "sobolev" are compiled. Any other name
+        of scikit-learn's works too, as does a function from two rows to a number.
+    filter_params : bool, default=False
+        Whether to drop the parameters that a named kernel does not take.
+    n_jobs : int, default=None
+        Workers for a callable. The compiled kernels follow ``OMP_NUM_THREADS``.
+    **params
+        ``gamma``, ``degree``, ``coef0`` or ``nu``, as the kernel takes them.
+
+    Returns
+    -------
+    ndarray of shape (n, m)
+        float32 if X and Y are, else float64.
+
+    Examples
+    --------
+    >>> from klr_fast import pairwise_kernels
+    >>> pairwise_kernels([[1, 2]], [[1, 0], [3, 1]], metric="poly", gamma=1, degree=2)
+    array([[ 4., 36.]])
+    """
+    name = named.name_of(metric)
+    if name is None or name == "precomputed":
+        return pairwise.pairwise_kernels(X, Y, metric=metric, n_jobs=n_jobs, **params)
+    if filter_params:
+        params = {key: params[key] for key in named.PARAMETERS[name] if key in params}
+    X, Y = _check_pair(X, Y)
+    kernel, working = _build(name, params, X, Y)
+    with primitives.own_cores():
+        return _gram(kernel, X, Y, working)
+
+
+def rbf_kernel(X: Any, Y: Any = None, gamma: Any = None) -> Array:
+    """Compute exp(-gamma * |x - y|^2) between the rows of X and Y.
+
+    Parameters
+    ----------
+    X : {array-like, sparse matrix} of shape (n, n_features)
+    Y : {array-like, sparse matrix} of shape (m, n_features), default=None
+        None stands for X.
+    gamma : float or array-like of shape (n_features,), default=None
+        None stands for ``1 / n_features``.
+
+    Returns
+    -------
+    ndarray of shape (n, m)
+        float32 if X and Y are, else float64.
+
+    Examples
+    --------
+    >>> from klr_fast import rbf_kernel
+    >>> rbf_kernel([[0.0], [1.0]], gamma=0.5).round(3)
+    array([[1.   , 0.607],
+           [0.607, 1.   ]])
+    """
+    return pairwise_kernels(X, Y, "rbf", gamma=gamma)
+
+
+named.FUNCTIONS[rbf_kernel] = "rbf"
+
+
+def kernel_matmul(
+    X: Any, Y: Any, V: Any, kernel: str | Callable[..., Any] = "rbf", **params: Any
+) -> Array:
+    """Compute K(X, Y) @ V without storing the kernel matrix.
+
+    Parameters
+    ----------
+    X : {array-like, sparse matrix} of shape (n, n_features)
+    Y : {array-like, sparse matrix} of shape (m, n_features)
+        None stands for X.
+    V : array-like of shape (m,) or (m, k)
+    kernel : str or callable, default="rbf"
+        A name as in `pairwise_kernels`, or a function from two blocks of rows to their Gram block.
+    **params
+        The kernel's parameters.
+
+    Returns
+    -------
+    ndarray of shape (n,) or (n, k)
+        float32 if X, Y and V are, else float64.
+
+    Examples
+    --------
+    >>> from klr_fast import kernel_matmul
+    >>> kernel_matmul([[0.0], [1.0]], [[0.0], [1.0]], [1.0, -1.0], gamma=0.5).round(3)
+    array([ 0.393, -0.393])
+    """
+    name = named.name_of(kernel)
+    if name == "precomputed":
+        raise ValueError("kernel_matmul computes the kernel; multiply a precomputed one with @.")
+    X, Y = _check_pair(X, Y)
+    V = check_array(V, ensure_2d=False, dtype=[np.float64, np.float32], input_name="V")
+    if len(V) != Y.shape[0]:
+        raise ValueError(f"V has {len(V)} rows, but Y has {Y.shape[0]}.")
+    if name is None:
+        assert callable(kernel)
+        built, working = named.function_kernel(kernel, params, rowwise=False), FLOAT64
+    else:
+        built, working = _build(name, params, X, Y)
+    dtype = result_dtype(X, Y, V)
+    with primitives.own_cores(), np.errstate(over="ignore", invalid="ignore"):
+        values = built.expand(X, Y, V.reshape(len(V), -1).T, np.promote_types(working, dtype))
+        result = check_finite(np.ascontiguousarray(values.T, dtype))
+    return result[:, 0] if V.ndim == 1 else result

@@ -1,0 +1,161 @@
+"""The numerical primitives, and the choice among their implementations.
+
+Everything above this package calls these functions, inside `own_cores`, and does not know which
+implementation runs. A tall matrix L is passed as `panels`: C-contiguous arrays of one dtype, side
+by side. Coefficients are (k, r) and values on rows are (k, n), a row for each score.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+
+import numpy as np
+
+from klr_fast._primitives.spec import Spec
+from klr_fast._primitives.threads import Team, form_team, own_cores, usable_threads
+from klr_fast._typing import Array
+
+try:
+    from klr_fast._primitives import _baseline, _cpu
+except ImportError as error:
+    raise ImportError(
+        "klr_fast's compiled modules are missing or do not load. In a checkout, build them with "
+        "`python -m pip install -e .` (this needs a C compiler); otherwise reinstall klr_fast."
+    ) from error
+
+__all__ = ["Spec", "own_cores"]
+
+# The cost of a kernel's formula, or of one score's loss, in multiply-adds.
+FORMULA_COST = 20
+HUGE_PAGE = 2**21
+
+
+def available_backends() -> list[str]:
+    """Name the implementations that can run here, fastest first."""
+    return [*_cpu.instruction_sets(), "numpy"]
+
+
+def load_backend(name: str) -> ModuleType:
+    """Import one implementation, refusing those that would crash this processor."""
+    if name not in available_backends():
+        raise ImportError(
+            f"KLR_FAST_BACKEND={name!r} cannot run here; choose one of {available_backends()}."
+        )
+    return import_module(f"klr_fast._primitives._{name}")
+
+
+backend = load_backend(os.environ.get("KLR_FAST_BACKEND") or available_backends()[0])
+
+
+def backend_name() -> str:
+    return backend.__name__.rpartition("._")[2]
+
+
+def openmp_version() -> int:
+    return _baseline.openmp_version()
+
+
+def n_threads() -> int:
+    return usable_threads(_baseline.max_threads())
+
+
+def _team(work: float) -> Team:
+    return form_team(_baseline.max_threads(), work)
+
+
+def _like(values: Array | None, other: Array) -> Array | None:
+    return None if values is None else np.ascontiguousarray(values, other.dtype)
+
+
+def _size(panels: Sequence[Array]) -> int:
+    return sum(panel.size for panel in panels)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Allocate on a cache line, or in whole huge pages if large.
+
+    A vector load that straddles two lines costs double, and small pages are slow to fault in.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    boundary = HUGE_PAGE if size > 2 * HUGE_PAGE else 64
+    memory = np.empty(size + -size % boundary + boundary, np.uint8)
+    start = -memory.ctypes.data % boundary
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def gram(spec: Spec, X: Array, Y: Array, out: Array) -> None:
+    """Write K(X, Y) into `out`, whose rows must be contiguous."""
+    backend.gram(spec, X, Y, out, *_team(out.size * (X.shape[1] + FORMULA_COST)))
+
+
+def finish(spec: Spec, reduced: Array, out: Array) -> None:
+    """Write the kernel's formula of `reduced` into `out`, which must be another array."""
+    backend.finish(spec, reduced, out, *_team(out.size * FORMULA_COST))
+
+
+def mirror(K: Array) -> None:
+    """Copy the lower triangle of K onto the upper one."""
+    backend.mirror(K, *_team(K.size))
+
+
+def kernel_products(
+    spec: Spec, X: Array, Y: Array, U: Array | None, V: Array | None
+) -> tuple[Array, Array]:
+    """Return U @ K and V @ K.T in float64 without storing K = K(X, Y). None gives an empty one."""
+    team = _team(len(X) * len(Y) * (X.shape[1] + FORMULA_COST))
+    return backend.kernel_products(spec, X, Y, _like(U, X), _like(V, X), *team)
+
+
+def products(panels: Sequence[Array], U: Array | None, V: Array | None) -> tuple[Array, Array]:
+    """Return U @ L and V @ L.T in float64. None gives an empty one."""
+    first = panels[0]
+    return backend.products(first, panels, _like(U, first), _like(V, first), *_team(_size(panels)))
+
+
+def loss_gradient(
+    loss: str, panels: Sequence[Array], coef: Array, targets: Array, weight: Array
+) -> tuple[float, float, Array]:
+    """Return the loss of the scores coef @ [1, L].T, the weight of its hits, and minus its gradient."""
+    first = panels[0]
+    team = _team(len(coef) * (_size(panels) + len(first) * FORMULA_COST))
+    W, intercept = _like(coef[:, 1:], first), coef[:, 0].copy()
+    return backend.loss_gradient(loss, first, panels, W, intercept, targets, weight, *team)
+
+
+def residuals(
+    loss: str, scores: Array, intercept: Array, targets: Array, weight: Array
+) -> tuple[float, float, Array]:
+    """Return the loss, the weight of the hits, and minus each row's unweighted derivatives."""
+    team = _team(scores.size * FORMULA_COST)
+    return backend.residuals(loss, scores, np.ascontiguousarray(intercept), targets, weight, *team)
+
+
+def transform(panels: Sequence[Array], new: Array, M: Array) -> Array:
+    """Overwrite `new` with [L, new] @ M, and return the squared norms of its rows."""
+    return backend.transform(new, panels, _like(M, new), *_team(len(new) * M.size))
+
+
+def curvature(
+    panels: Sequence[Array], rows: Array, weight: Array, starts: Array, first: int, size: int
+) -> tuple[Array, Array]:
+    """Return H[first:size, :size], set up to its diagonal, and H's diagonal, for each class c.
+
+    H is sum_i weight_i [1, L_i].T [1, L_i] over entries starts[c] to starts[c + 1] of `rows`.
+    """
+    team = _team(len(rows) * size * (size - first + 8) / 8)
+    return backend.curvature(panels[0], panels, rows, weight, starts, first, size, *team)
+
+
+def factorize(factors: Array, border: Array) -> bool:
+    """Extend the Cholesky factors in the corners of `factors` by their matrices' next rows.
+
+    Returns whether all are positive definite.
+    """
+    return backend.factorize(factors, border, *_team((len(border) - 1) * border[0].size * 8))
+
+
+def substitute(factors: Array, x: Array, transposed: bool) -> None:
+    """Solve in place for each row of x with the corner of its factor, or of the only one."""
+    backend.substitute(factors, x, transposed, *_team((len(x) - 1) * x.shape[1] ** 2))

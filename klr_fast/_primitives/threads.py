@@ -1,0 +1,91 @@
+"""Who may use the cores: one OpenMP team per call, and BLAS held to one thread inside it."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import NamedTuple
+
+import joblib
+from threadpoolctl import ThreadpoolController
+
+# Multiply-adds that repay waking one more thread: a few microseconds' worth.
+_WORK_PER_THREAD = 100_000
+
+
+class Team(NamedTuple):
+    """Work is cut into `n_parts`, which fixes the order of every sum, and run on `n_threads`."""
+
+    n_parts: int
+    n_threads: int
+
+
+class _Process:
+    """The threads that are inside `own_cores`, and the BLAS limit that they share."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users: set[int] = set()
+        self.blas_limit = ExitStack()
+        self.forked = False
+
+    def after_fork(self) -> None:
+        # GNU OpenMP's workers do not survive a fork: a team of two would wait for them for ever.
+        self.forked = True
+        self.lock = threading.Lock()
+        self.users.clear()
+        self.blas_limit.close()
+
+
+_process = _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process.after_fork)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _cores() -> int:
+    return joblib.cpu_count()
+
+
+def usable_threads(openmp_limit: int) -> int:
+    """Cap OpenMP's limit by the container's quota, unless the user has set it."""
+    return openmp_limit if "OMP_NUM_THREADS" in os.environ else min(openmp_limit, _cores())
+
+
+def form_team(openmp_limit: int, work: float) -> Team:
+    """Size a team for `work` multiply-adds. Overlapping callers share the threads, not the bits."""
+    if work < 2 * _WORK_PER_THREAD:
+        return Team(1, 1)
+    limit = usable_threads(openmp_limit)
+    n_parts = min(limit, int(work // _WORK_PER_THREAD))
+    available = 1 if _process.forked else limit // max(1, len(_process.users))
+    return Team(n_parts, max(1, min(n_parts, available)))
+
+
+@contextmanager
+def own_cores() -> Iterator[None]:
+    """Hold BLAS to one thread, since its pools and OpenMP's would spin against each other.
+
+    The limit is process-wide, so the first of overlapping callers sets it and the last restores it.
+    """
+    me = threading.get_ident()
+    if me in _process.users:
+        yield
+        return
+    try:
+        with _process.lock:
+            if not _process.users:
+                _process.blas_limit.enter_context(_blas().limit(limits=1))
+            _process.users.add(me)
+        yield
+    finally:
+        with _process.lock:
+            _process.users.discard(me)
+            if not _process.users:
+                _process.blas_limit.close()

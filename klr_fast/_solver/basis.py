@@ -1,0 +1,240 @@
+"""Functions that are orthonormal in the kernel's space, known by their values on the rows."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import lapack, solve_triangular
+
+from klr_fast import _primitives as primitives
+from klr_fast._kernels.base import FLOAT64, Kernel
+from klr_fast._losses import Loss
+from klr_fast._slicing import stack
+from klr_fast._solver import block as blocks
+from klr_fast._solver import pivots
+from klr_fast._solver.allowance import Allowance
+from klr_fast._solver.block import Block
+from klr_fast._solver.features import Landmarks
+from klr_fast._solver.rows import Rows
+from klr_fast._typing import Array, Matrix
+
+# The least unexplained share that may become a pivot, by item size: well above the rounding
+# error in it, which is about the precision times the root of the rank.
+_FLOOR = {4: 3e-4, 8: 1e-13}
+
+
+class Basis:
+    """A fixed basis. The model is coef @ [1, L].T, with the penalty |coef[:, 1:]|^2 / 2."""
+
+    def __init__(self, rows: Rows, n_rows: int, size: int, mixing: Array | None = None) -> None:
+        self.rows = rows
+        self.n_rows = n_rows
+        self.size = size
+        #: Turns the leading panels into orthonormal functions, unless they are those already.
+        self.mixing = mixing
+        self.dtype = FLOAT64
+        #: Multiply-adds to fetch one entry of L in a sweep, which is bound by memory if stored.
+        self.entry_cost = 20.0
+        #: The largest K(x, x), which scales the bound that a gap puts on the scores.
+        self.scale = 1.0
+
+    def room(self, k: int) -> int:
+        """How many more functions to expect."""
+        return 0
+
+    def to_panels(self, W: Array) -> Array:
+        """Convert coefficients of the basis functions to coefficients of the panels."""
+        if self.mixing is None:
+            return W
+        return np.hstack([W[:, : len(self.mixing)] @ self.mixing.T, W[:, len(self.mixing) :]])
+
+    def from_panels(self, Z: Array) -> Array:
+        """Convert inner products with the panels to inner products with the basis functions."""
+        if self.mixing is None:
+            return Z
+        return np.hstack([Z[:, : len(self.mixing)] @ self.mixing, Z[:, len(self.mixing) :]])
+
+    def _with_intercept(self, coef: Array) -> Array:
+        return coef if self.mixing is None else np.hstack([coef[:, :1], self.to_panels(coef[:, 1:])])
+
+    def loss_gradient(self, loss: Loss, coef: Array) -> tuple[float, float, Array]:
+        """Return the loss, the hits and minus the loss's gradient, all without C."""
+        value, hits, pull = self.rows.sum(blocks.loss_gradient, loss, self._with_intercept(coef))
+        if self.mixing is not None:
+            pull[:, 1:] = self.from_panels(pull[:, 1:])
+        return value, hits, pull
+
+    def update_scores(self, loss: Loss, coef: Array) -> None:
+        self.rows = self.rows.map(blocks.with_scores, loss, self._with_intercept(coef))
+
+    def project(self, U: Array) -> Array:
+        """Return the coefficients of the functions U @ K in this basis."""
+        return self.from_panels(self.rows.sum(blocks.project, U))
+
+
+class GrowingBasis(Basis):
+    """Pivot functions, followed by the functions that passes add.
+
+    An added function is a combination of kernel columns, its "atom", less the pivots' part of it.
+    """
+
+    def __init__(
+        self, rows: Rows, n_rows: int, kernel: Kernel, dtype: np.dtype, allowance: Allowance
+    ) -> None:
+        super().__init__(rows.map(pivots.with_diagonal, kernel, dtype), n_rows, 0)
+        self.kernel, self.dtype, self.allowance = kernel, dtype, allowance
+        self.scale = max(self.rows.each(_largest_diagonal))
+        #: The pivots' positions, their rows, and the Cholesky factor of their kernel matrix.
+        self.positions = np.zeros(0, np.intp)
+        self.landmarks: Matrix = None
+        self.factor = np.zeros((0, 0))
+        #: Relative error of the kernel's values.
+        self.noise = float(np.finfo(dtype).eps)
+        self.floor = _FLOOR[dtype.itemsize]
+        self._measure()
+
+    @property
+    def n_pivots(self) -> int:
+        return len(self.positions)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the pivots explain all that this precision can tell."""
+        return self.largest_unexplained <= self.floor
+
+    def room(self, k: int) -> int:
+        return 8 * k + 24
+
+    def _measure(self) -> None:
+        largest, least, total = zip(*self.rows.each(pivots.remainder), strict=True)
+        self.largest_unexplained, self.mean_unexplained = max(largest), sum(total) / self.n_rows
+        if not self.kernel.trusted and min(least) < -10 * pivots.INDEFINITE:
+            raise pivots.refuse_indefinite()
+
+    def add_pivots(self, n_pivots: int, loss: Loss | None) -> None:
+        """Add a batch towards `n_pivots`, favouring rows where `loss` is curved, if it is given."""
+        assert self.size == self.n_pivots
+        count = min(pivots.BATCH, n_pivots - self.n_pivots)
+        n_drawn = count + count // 2 + 16
+        drawn = self.rows.each(
+            pivots.propose, n_drawn, self.largest_unexplained, self.floor, loss, self.mixing
+        )
+        pool = pivots.best_of(list(drawn), n_drawn)
+        chosen, corner, noise = pivots.choose(self.kernel, pool.X, pool.values, count, self.floor)
+        self.noise, self.floor = max(self.noise, noise), max(self.floor, 10 * noise)
+        if len(chosen):
+            self._extend(pool.positions[chosen], pool.X[chosen], pool.values[chosen], corner)
+        else:
+            self.floor *= 2  # what seemed unexplained was rounding error
+
+    def _extend(self, positions: Array, X: Matrix, values: Array, corner: Array) -> None:
+        old, new = self.n_pivots, self.n_pivots + len(positions)
+        factor = np.zeros((new, new))
+        factor[:old, :old], factor[old:, :old], factor[old:, old:] = self.factor, values, corner
+        self.factor, self.size = factor, new
+        self.positions = np.concatenate([self.positions, positions])
+        self.landmarks = stack([self.landmarks, X]) if old else X
+        if self.mixing is None and new <= self.allowance.stored_pivots(self.dtype):
+            mixing = inverse_transpose(corner)
+            M = np.vstack([-values.T @ mixing, mixing])
+            points = self.kernel.points(X, self.dtype)
+            self.rows = self.rows.map(
+                pivots.with_stored_batch, self.kernel, points, positions, M, self.dtype
+            )
+        else:
+            self.mixing = inverse_transpose(factor)
+            self.entry_cost = 20 + self.kernel.cost(X)
+            source = Landmarks(self.kernel, self.kernel.points(self.landmarks))
+            self.rows = self.rows.map(
+                pivots.with_recomputed_batch, source, positions, self.mixing[:, old:]
+            )
+        self._measure()
+
+    def atoms(self, W: Array) -> Array:
+        """Return the row coefficients behind the added part of the functions W."""
+        if self.size == self.n_pivots:
+            return np.zeros((len(W), self.n_rows))
+        return np.hstack(list(self.rows.each(_combine_atoms, W[:, self.n_pivots :])))
+
+    def direction(self, U: Array) -> Array:
+        """Round row coefficients for a pass, and drop those that the pivots account for."""
+        U = U.astype(self.dtype)
+        U[:, self.positions] = 0
+        return U
+
+    def add_functions(self, U: Array, UK: Array) -> tuple[float, Array]:
+        """Add the part of the functions U @ K that lies outside the basis.
+
+        Returns the squared norm of that part, and the values of the new functions.
+        """
+        Z = self.project(U)
+        R = UK - np.hstack(list(self.rows.each(blocks.values, self.to_panels(Z))))
+        gram = U @ R.T
+        # For unit rows of U, errors in `gram` are about those of the kernel's values.
+        lengths = np.sqrt(np.einsum("ci,ci->c", U, U, dtype=FLOAT64)) + 1e-150
+        sizes, rotation = np.linalg.eigh((gram + gram.T) / np.outer(2 * lengths, lengths))
+        if not self.kernel.trusted and sizes[0] < -pivots.INDEFINITE * self.scale:
+            raise pivots.refuse_indefinite()
+        kept = sizes > 10 * self.noise * self.scale
+        rotation = rotation[:, kept] / np.outer(lengths, np.sqrt(sizes[kept]))
+        values = R.T @ rotation
+        if kept.any():
+            self.rows = self.rows.map(_with_added, values, (U - self.atoms(Z)).T @ rotation)
+            self.size += values.shape[1]
+        return float(np.abs(gram.diagonal()).sum()), values
+
+    def drop_added(self) -> None:
+        self.rows = self.rows.map(_without_added)
+        self.size = self.n_pivots
+
+    def interpolate(self, values: Array) -> Array:
+        """Return the coefficients of the pivot functions that take `values` at the landmarks."""
+        return solve_triangular(self.factor, values.T, lower=True, check_finite=False).T
+
+    def dual_coef(self, W: Array, outside: Array | float = 0.0) -> Array:
+        """Return the coefficient of each row's kernel column in the functions W.
+
+        The part of `outside` @ K that the pivots miss is added to them.
+        """
+        A, rest = self.atoms(W) + outside, W[:, : self.n_pivots]
+        if A.any():
+            rest = rest - self.project(A)[:, : self.n_pivots]
+        if self.mixing is not None:
+            A[:, self.positions] += rest @ self.mixing.T
+        elif self.n_pivots:
+            A[:, self.positions] += solve_triangular(
+                self.factor, rest.T, trans="T", lower=True, check_finite=False
+            ).T
+        return A
+
+
+def inverse_transpose(factor: Array) -> Array:
+    """Return the matrix that turns kernel columns into orthonormal functions."""
+    return lapack.dtrtri(factor, lower=True)[0].T
+
+
+def _largest_diagonal(block: Block) -> float:
+    return block.diagonal.max(initial=0, where=block.weight > 0)
+
+
+def _combine_atoms(block: Block, W: Array) -> Array:
+    return primitives.products(block.atoms, None, W)[1]
+
+
+def _joined(panels: tuple[Array, ...], new: Array, dtype: np.dtype) -> tuple[Array, ...]:
+    """Append columns, merging narrow panels: a sweep pays for each panel."""
+    if panels and panels[-1].shape[1] < 64:
+        return (*panels[:-1], np.concatenate([panels[-1], new], axis=1, dtype=dtype))
+    return (*panels, np.ascontiguousarray(new, dtype))
+
+
+def _with_added(block: Block, values: Array, atoms: Array) -> Block:
+    dtype = block.panels[0].dtype if block.panels else FLOAT64
+    return replace(
+        block,
+        added=_joined(block.added, values[block.span], dtype),
+        atoms=_joined(block.atoms, atoms[block.span], dtype),
+    )
+
+
+def _without_added(block: Block) -> Block:
+    return replace(block, added=(), atoms=())

@@ -1,0 +1,228 @@
+"""The exact problem: the basis grows by pivots and by passes until the gap is closed."""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+import numpy as np
+
+from klr_fast._solver import block as blocks
+from klr_fast._solver import pivots
+from klr_fast._solver.basis import GrowingBasis
+from klr_fast._solver.problem import Expansion, Observer, Settings
+from klr_fast._solver.solver import Solver, E_, log
+from klr_fast._typing import Array
+
+T = TypeVar("T")
+#: Work that needs passes. It yields row coefficients U and must be sent U @ K, so that several
+#: fits can share each pass.
+Passes = Generator[Array, Array, T]
+
+# float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
+_FLOAT32_NORM = 4000
+# The share of the permitted gap that a float32 fit keeps back for its rounding errors.
+_FLOAT32_RESERVE = 0.2
+
+
+class NeedsFloat64(Exception):
+    """float32 cannot keep the promise on this problem, or would be the slower way."""
+
+
+class ExactSolver(Solver):
+    """Minimises over the kernel's whole function space. A pass costs `pass_cost` multiply-adds."""
+
+    basis: GrowingBasis
+
+    def __init__(
+        self,
+        basis: GrowingBasis,
+        k: int,
+        settings: Settings,
+        pass_cost: float,
+        observer: Observer,
+        export: Callable[[Array], Expansion],
+    ) -> None:
+        super().__init__(basis, k, settings, basis.allowance.max_hessian, observer, export)
+        self.single = basis.dtype.itemsize == 4
+        self.max_pivots = basis.allowance.max_pivots
+        if self.single:
+            self.max_pivots = min(self.max_pivots, basis.allowance.stored_pivots(basis.dtype))
+        self.pass_cost = pass_cost
+        #: Whether the pivots alone came close enough, with no pass.
+        self.pivots_suffice = False
+        self.n_passes = 0
+
+    @property
+    def gap_goal(self) -> float:
+        return super().gap_goal * (1 - _FLOAT32_RESERVE * self.single)
+
+    def _cost(self, r: float) -> float:
+        """Multiply-adds that r pivots cost a fit: to build, in sweeps, and in preconditioners."""
+        n, k = self.basis.n_rows, self.k
+        n_hessians = 1 if self.loss.quadratic else 3 * k
+        return n * r * (r / 2 + 50 * (2 * k + self.basis.entry_cost)) + 3 * n_hessians * r**3
+
+    def _affordable(self, n_passes: float) -> int:
+        """The number of pivots that cost as much as this many passes."""
+        r = 64.0
+        while self._cost(r) < n_passes * self.pass_cost:
+            r *= 1.1
+        return int(r)
+
+    def start(self, C: float, guess: Callable[[Array], Array] | None, rows: Array | None,
+              intercept: Array | float) -> Passes[None]:
+        """Draw the first pivots, and start from a guess if that is better than zero.
+
+        The guess is a function to evaluate at the landmarks, or coefficients of the `rows`.
+        """
+        basis = self.basis
+        warm = guess is not None or rows is not None
+        self._grow(self._affordable(E_('AL',4)) if warm else pivots.BATCH, by_curvature=False)
+        self.move_to(self.point.coef, C)
+        if not (warm and basis.size):
+            return
+        if rows is not None:
+            W = yield from self._absorb(rows)
+            self.move_to(self.point.coef, C)
+        else:
+            assert guess is not None
+            W = basis.interpolate(guess(basis.positions))
+        self.try_start(np.column_stack([np.broadcast_to(intercept, self.k), W]))
+
+    def solve(self, C: float, polish: bool = False) -> Passes[None]:
+        """Minimise at this C, from the current model. `polish` is as in `converge`."""
+        basis = self.basis
+        if self.point.C != C:
+            self.move_to(self.point.coef, C)
+        self.pivots_suffice = False
+        self._descend(E_('RED0',1e-2))
+        outsides: list[float] = []
+        n_idle = 0
+        while n_idle < 3:
+            moved = self._mark()
+            # The last pass's gap still holds, since the objective has only fallen.
+            if outsides and self._is_done(moved):
+                return
+            bound, stiffness = self._bound()
+            log('state r',basis.n_pivots,basis.size,'bound',bound,'stiff',stiffness,'unexpl',basis.mean_unexplained,basis.largest_unexplained,'moved',moved,'goal',self.gap_goal)
+            if bound <= self._negligible():
+                self.converge(bound, polish)
+                bound, stiffness = self._bound()
+                if bound <= 2 * self._negligible() or self.halted:
+                    self._set_gap(self.point.inside_gap + bound)
+                    self.pivots_suffice = stiffness < 1e-3 and basis.size == basis.n_pivots
+                    return
+            n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
+            if n_pivots > basis.n_pivots:
+                yield from self._restart(n_pivots)
+                self._descend(E_('RED1',1e-2))
+                outsides = []
+                continue
+            before, gap = self.point.objective, self.gap
+            self._settle()
+            inside = self.point.inside_gap
+            outsides.append((yield from self._pass(keep_scaling=not outsides or moved < E_('MV',.15))))
+            self._set_gap(inside + outsides[-1])
+            log('PASS inside',inside,'outside',outsides[-1])
+            if self.halted or self._is_done(moved if len(outsides) > 1 else np.inf):
+                return
+            self._descend_after_pass(outsides)
+            n_idle = 0 if self._advanced(before, gap) else n_idle + 1
+            # Beyond this many, added functions cost more in sweeps than they save in passes.
+            most = min(basis.allowance.max_added, max(basis.n_pivots, 15 * self.k + 100))
+            if basis.size - basis.n_pivots + self.k > most:
+                yield from self._restart(basis.n_pivots, keep_gap=True)
+        if self.single:
+            raise NeedsFloat64
+
+    def _descend_after_pass(self, outsides: list[float]) -> None:
+        """Descend only as far as the next pass can use, unless that may be the last."""
+        rate = min(1, outsides[-1] / (outsides[-2] + 1e-300)) if len(outsides) > 1 else 0.1
+        expected, goal = outsides[-1] * rate, self.gap_goal
+        last = expected < E_('NEAR',2) * goal < 2 * self.gap
+        inside = 0.3 * max(goal, expected) / self.point.objective if last else np.inf
+        self._descend(E_('RED',0.01), inside)
+
+    def _bound(self) -> tuple[float, float]:
+        """Bound the gap outside the basis without a pass; and sum the curvature out there."""
+        sums, stiffness = self.basis.rows.sum(pivots.outside_bound, self.loss)
+        C = self.point.C
+        return float(np.square(C * sums).sum()) / 2, C * float(stiffness.max())
+
+    def _negligible(self) -> float:
+        """An outside gap so small that it can neither matter in the gap nor move a prediction."""
+        # A score moves by at most sqrt(2 gap d). New rows may have a far larger d than these.
+        reach = self.basis.scale * min(1, 1e4 * max(self.basis.largest_unexplained, 1e-16))
+        return min(self.gap_goal / 4, self.settings.small_move**2 / (2 * reach + 1e-300))
+
+    def _pivots_wanted(self, bound: float, stiffness: float, outsides: list[float]) -> int:
+        """Weigh more pivots against more passes."""
+        basis, r = self.basis, self.basis.n_pivots
+        wanted = r
+        if basis.size == r:
+            # At the rate so far, this many would make the bound negligible and spare every pass.
+            rate = -np.log(max(basis.mean_unexplained, 1e-16)) / max(r, 1)
+            enough = r + 8 + 1.3 * np.log(bound / (self._negligible() + 1e-300) + 1) / (rate + 1e-9)
+            balanced = self._affordable(E_('AL',4))
+            if enough < max(self._affordable(E_('EN',4)), 300):
+                wanted = int(enough)
+            elif stiffness > 3 and r < balanced - 32:
+                wanted = min(balanced, 4 * r)
+        # Passes converge slowly when much curvature is left outside the pivots.
+        slow = len(outsides) >= 5 and outsides[-1] > outsides[-5] * E_('SLOW',0.5)**4
+        if slow or (not outsides and stiffness > E_('STIFF',50) * r):
+            if basis.complete and self.single:
+                raise NeedsFloat64
+            wanted = max(wanted, 2 * r)
+        return r if basis.complete else min(wanted, self.max_pivots)
+
+    def _grow(self, n_pivots: int, by_curvature: bool) -> None:
+        basis, n_pivots = self.basis, min(n_pivots, self.max_pivots)
+        while basis.n_pivots < n_pivots and not basis.complete:
+            basis.add_pivots(n_pivots, self.loss if by_curvature else None)
+            self.observer.on_work("pivots", basis.n_pivots / n_pivots)
+            # On so smooth a problem float64 pivots will spare every pass.
+            if self.single and basis.mean_unexplained < np.exp(-basis.n_pivots / 12):
+                raise NeedsFloat64
+        log('grown',basis.n_pivots,basis.mean_unexplained,basis.dtype)
+
+    def _restart(self, n_pivots: int, keep_gap: bool = False) -> Passes[None]:
+        """Grow to `n_pivots`, and keep of the added functions only those of the current model."""
+        basis, coef, gap = self.basis, self.point.coef, self.gap
+        n_old, atoms = basis.n_pivots, basis.atoms(coef[:, 1:])
+        self._scaling = None
+        basis.drop_added()
+        self._grow(n_pivots, by_curvature=True)
+        coef = coef[:, : 1 + n_old]
+        if atoms.any():
+            coef = np.hstack([coef, (yield from self._absorb(atoms))[:, n_old:]])
+        self.move_to(coef, self.point.C)
+        if keep_gap:
+            self.gap = 2 * gap
+
+    def _absorb(self, A: Array) -> Passes[Array]:
+        """Add the functions A @ K to the basis, and return their coefficients in it."""
+        U = self.basis.direction(A)
+        if U.any():
+            self.basis.add_functions(U, (yield U))
+        return self.basis.project(A)
+
+    def dual_point(self) -> Array:
+        """Return G / C."""
+        return np.hstack(list(self.basis.rows.each(blocks.dual_point)))
+
+    def _pass(self, keep_scaling: bool) -> Passes[float]:
+        """Return the gap outside the basis, and add the functions that would close it."""
+        basis, point, G = self.basis, self.point, self.dual_point()
+        if self.single and point.C * np.linalg.norm(G, axis=1).max() > _FLOAT32_NORM:
+            raise NeedsFloat64
+        # Less its part in the added functions, G shrinks with the gap, and so does its rounding.
+        U = basis.direction(point.C * (G - basis.atoms(point.pull[:, 1:])))
+        outside, values = basis.add_functions(U, (yield U))
+        self.n_passes += 1
+        zeros = np.zeros((self.k, values.shape[1]))
+        self.point = point._replace(
+            coef=np.hstack([point.coef, zeros]), pull=np.hstack([point.pull, G @ values])
+        )
+        if not (self._scaling and (keep_scaling or self.loss.quadratic) and self._scaling.extend()):
+            self._scaling = None
+        return outside / 2

@@ -1,0 +1,159 @@
+"""Fits in a basis that is fixed beforehand: landmarks, or the linear kernel's own features."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from klr_fast._kernels.base import FLOAT64, Kernel
+from klr_fast._memory import require, scratch_bytes
+from klr_fast._slicing import CHUNK_ENTRIES, spans, take
+from klr_fast._solver import block as blocks
+from klr_fast._solver.allowance import Allowance, plan_fixed, selection_bytes
+from klr_fast._solver.basis import Basis, GrowingBasis, inverse_transpose
+from klr_fast._solver.block import Block
+from klr_fast._solver.features import Centred, Landmarks
+from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._solver.rows import LocalRows, Rows
+from klr_fast._solver.solver import Solver
+from klr_fast._typing import Array, Matrix
+
+# Landmarks are chosen among a sample of the rows, which keeps that step's cost independent of n.
+_ROWS_PER_LANDMARK, _LEAST_SAMPLE = 6, 4000
+# Sparse input with more features is never made dense, not even a block at a time.
+_NARROW = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The size of a problem."""
+
+    n_rows: int
+    n_features: int
+    #: Stored entries in an average row.
+    row_width: float
+    n_scores: int
+
+
+@dataclass(frozen=True)
+class FixedBasis:
+    basis: Basis
+    allowance: Allowance
+    #: From coefficients in the basis to a model, and from a model to the nearest coefficients.
+    export: Callable[[Array], Expansion]
+    project: Callable[[Expansion], Array]
+
+
+def _pivot(rows: Rows, n: int, kernel: Kernel, count: int, observer: Observer) -> GrowingBasis:
+    basis = GrowingBasis(rows, n, kernel, FLOAT64, Allowance(n, 8.0 * n * count, 0, count, 0, 0))
+    while basis.n_pivots < count and not basis.complete:
+        basis.add_pivots(count, None)
+        observer.on_work("landmarks", basis.n_pivots / count)
+    if not basis.n_pivots:
+        raise ValueError("The kernel is zero at every landmark, so they span no function.")
+    return basis
+
+
+def landmark_basis(
+    rows: Rows,
+    shape: Shape,
+    kernel: Kernel,
+    landmarks: int | Matrix,
+    settings: Settings,
+    observer: Observer,
+) -> FixedBasis:
+    """Span the kernel columns of the given landmarks, or of that many chosen among the rows."""
+    given = not isinstance(landmarks, int)
+    n_weighted = rows.sum(blocks.n_weighted)
+    count = landmarks.shape[0] if given else min(landmarks, n_weighted)
+    n_sampled = count if given else min(n_weighted, max(_ROWS_PER_LANDMARK * count, _LEAST_SAMPLE))
+    row_bytes, n, k = 12 * shape.row_width, shape.n_rows, shape.n_scores
+    held = 8 * n * (k + 2) + scratch_bytes(n * count)
+    require(held + selection_bytes(n_sampled, count, row_bytes), settings.memory)
+    allowance = plan_fixed(settings.memory, n, k, count, count * (16 * count + 2 * row_bytes))
+    if given:
+        pool: Rows = LocalRows.of(landmarks, np.zeros((0, count)), np.ones(count), settings.seed)
+    else:
+        pool = rows.map(blocks.subsample, n_sampled / n_weighted)
+    chosen = _pivot(pool, n_sampled, kernel, count, observer)
+    centres, positions, mixing = chosen.landmarks, chosen.positions, inverse_transpose(chosen.factor)
+    scale = chosen.scale
+    del pool, chosen
+
+    source = Landmarks(kernel, kernel.points(centres))
+    n_stored = int(allowance.panel_bytes // (8 * len(mixing)))
+    basis = Basis(rows.map(blocks.with_source, source, n_stored), n, len(mixing), mixing)
+    basis.scale = scale
+    basis.entry_cost += kernel.cost(centres) * max(0, 1 - n_stored / n)
+
+    def export(coef: Array) -> Expansion:
+        dual, intercept = basis.to_panels(coef[:, 1:]), coef[:, 0].copy()
+        if not given:
+            return Expansion(dual, centres, intercept)
+        every = np.zeros((k, count))
+        every[:, positions] = dual
+        return Expansion(every, landmarks, intercept)
+
+    def project(model: Expansion) -> Array:
+        values = kernel.expand(centres, model.centres, model.coef)
+        return np.column_stack([model.intercept, values @ mixing])
+
+    return FixedBasis(basis, allowance, export, project)
+
+
+def _column_sums(block: Block) -> tuple[Array, float]:
+    X, weight = block.X, block.weight
+    cuts = spans(len(weight), CHUNK_ENTRIES / X.shape[1])
+    return sum(weight[rows] @ take(X, rows) for rows in cuts), weight.sum()
+
+
+def linear_basis(rows: Rows, shape: Shape, is_sparse: bool, settings: Settings) -> FixedBasis:
+    """Use the features themselves. Kernel values would square their range, and lose digits."""
+    n, d, k = shape.n_rows, shape.n_features, shape.n_scores
+    wide = is_sparse and d > _NARROW
+    allowance = plan_fixed(settings.memory, n, k, d, 36 * n * shape.row_width * is_sparse)
+    mean = np.zeros(d)
+    if wide:
+        rows = rows.map(blocks.with_own_columns)
+    else:
+        if settings.fit_intercept:
+            sums, total = rows.sum(_column_sums)
+            mean = sums / total
+        n_stored = 0 if is_sparse else int(allowance.panel_bytes // (8 * d))
+        rows = rows.map(blocks.with_source, Centred(mean), n_stored)
+    basis = Basis(rows, n, d)
+    basis.scale = np.inf  # features are unbounded, so no gap bounds the scores of new rows
+    if wide and d > 1000:
+        # A dense Hessian would dwarf the sparse sweeps; its diagonal serves.
+        allowance = replace(allowance, max_hessian=1)
+
+    def export(coef: Array) -> Expansion:
+        # Score c is the linear kernel's column at the point coef[c].
+        W = coef[:, 1:].copy()
+        return Expansion(np.eye(k), W, coef[:, 0] - W @ mean)
+
+    def project(model: Expansion) -> Array:
+        W = model.coef @ model.centres
+        return np.column_stack([model.intercept + W @ mean, W])
+
+    return FixedBasis(basis, allowance, export, project)
+
+
+def solve_fixed(
+    fixed: FixedBasis,
+    k: int,
+    Cs: Sequence[float],
+    settings: Settings,
+    observer: Observer,
+    guess: Expansion | None,
+) -> Iterator[Solution]:
+    """Yield the solution at each C, starting from the one before."""
+    solver = Solver(fixed.basis, k, settings, fixed.allowance.max_hessian, observer, fixed.export)
+    for C in Cs:
+        solver.move_to(solver.point.coef, C)
+        if guess is not None:
+            solver.try_start(fixed.project(guess))
+            guess = None
+        solver.converge()
+        point = solver.point
+        yield Solution(fixed.export(point.coef), point.objective, solver.gap, solver.interrupted)

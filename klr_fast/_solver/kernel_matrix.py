@@ -1,0 +1,77 @@
+"""Products with the whole kernel matrix: the passes."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from klr_fast import _primitives as primitives
+from klr_fast._kernels.base import Kernel
+from klr_fast._slicing import CALL_WORK, spans
+from klr_fast._typing import Array, Matrix
+
+_BAND = 256
+# Reading a stored value from memory costs about this many multiply-adds.
+READ_COST = 20
+
+
+def stored_bytes(kernel: Kernel, X: Matrix, dtype: np.dtype) -> int:
+    """The memory that is worth spending on the matrix: none if values are cheap to recompute."""
+    n = X.shape[0]
+    return n * (n + _BAND) // 2 * dtype.itemsize if kernel.cost(X) > 2.5 * READ_COST else 0
+
+
+class KernelMatrix:
+    """K(X, X) as bands K[:stop, start:stop] of its upper half, stored while `n_bytes` last."""
+
+    def __init__(self, kernel: Kernel, X: Matrix, dtype: np.dtype, n_bytes: float) -> None:
+        self.kernel, self.X, self.dtype = kernel, X, dtype
+        n = X.shape[0]
+        step = max(_BAND, CALL_WORK / (_BAND * kernel.cost(X)))
+        self.pieces = [(rows, band) for band in spans(n, _BAND) for rows in spans(band.stop, step)]
+        sizes = [(rows.stop - rows.start) * (band.stop - band.start) for rows, band in self.pieces]
+        self.ends = np.cumsum(sizes)
+        limit = min(n_bytes, stored_bytes(kernel, X, dtype)) / dtype.itemsize
+        self.n_stored = int(np.searchsorted(self.ends, limit, side="right"))
+        self.stored: list[Array] = []
+        self.memory: Array | None = None
+
+    def cost(self, k: int) -> float:
+        """Multiply-adds in a pass with k vectors, once what fits is stored."""
+        n_stored = self.ends[self.n_stored - 1] if self.n_stored else 0
+        fresh = self.ends[-1] - n_stored
+        return float(n_stored * READ_COST + fresh * self.kernel.cost(self.X) + self.ends[-1] * 2 * k)
+
+    def _store(self, rows: slice, band: slice) -> None:
+        if self.memory is None:
+            # One allocation gets huge pages, whose first touch is several times cheaper.
+            self.memory = primitives.aligned_empty((int(self.ends[self.n_stored - 1]),), self.dtype)
+        number = len(self.stored)
+        K = self.memory[self.ends[number - 1] if number else 0 : self.ends[number]]
+        K = K.reshape(rows.stop - rows.start, -1)
+        self.fill(number, K)
+        self.stored.append(K)
+
+    def fill(self, number: int, out: Array) -> None:
+        rows, band = self.pieces[number]
+        X, Y = self.X[rows], self.X[band]
+        for some in spans(len(out), self.kernel.rows_per_step(X, Y, self.dtype)):
+            self.kernel.fill(X[some], Y, out[some])
+
+    def times(self, U: Array, progress: Callable[[float], None]) -> Array:
+        """Return U @ K, telling `progress` the share done."""
+        out = np.zeros(U.shape)
+        for number, (rows, band) in enumerate(self.pieces):
+            if len(self.stored) == number < self.n_stored:
+                self._store(rows, band)
+            if number < len(self.stored):
+                left, right = primitives.products([self.stored[number]], U[:, rows], U[:, band])
+            else:
+                left, right = self.kernel.products(
+                    self.X[rows], self.X[band], U[:, rows], U[:, band]
+                )
+            out[:, band] += left
+            # The square on the diagonal has no mirror image.
+            n_above = max(0, min(rows.stop, band.start) - rows.start)
+            out[:, rows.start : rows.start + n_above] += right[:, :n_above]
+            progress(self.ends[number] / self.ends[-1])
+        return out

@@ -1,0 +1,154 @@
+"""Randomly pivoted Cholesky, a batch at a time (Chen, Epperly, Tropp and Webber)."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from klr_fast import _primitives as primitives
+from klr_fast._kernels.base import Kernel
+from klr_fast._losses import Loss
+from klr_fast._slicing import stack
+from klr_fast._solver.block import Block
+from klr_fast._solver.features import Landmarks
+from klr_fast._typing import Array, Matrix
+
+#: Pivots per batch: wide enough for BLAS, while the serial choice among them stays cheap.
+BATCH = 128
+# A pivot far smaller than its rivals magnifies their rounding errors. Within a batch, pivots stay
+# above this share of the largest; across all rows, above its square.
+_LEAST_SHARE = 0.01
+# Rounding a valid kernel to float32 leaves negative eigenvalues well below this.
+INDEFINITE = 1e-3
+
+
+def refuse_indefinite() -> ValueError:
+    return ValueError(
+        "The kernel is not symmetric and positive semi-definite on these rows, so the problem has "
+        "no minimum. Use a valid kernel."
+    )
+
+
+class Candidates(NamedTuple):
+    keys: Array
+    positions: Array
+    X: Matrix
+    #: The basis functions at these rows.
+    values: Array
+
+
+class Remainder(NamedTuple):
+    """What the pivots leave unexplained, as a share of K(x, x), over the rows with weight."""
+
+    largest: float
+    least: float
+    total: float
+
+
+def with_diagonal(block: Block, kernel: Kernel, dtype: np.dtype) -> Block:
+    diagonal = kernel.diagonal(block.X)
+    if np.any(diagonal < 0):
+        raise refuse_indefinite()
+    unexplained = ((diagonal > 0) & (block.weight > 0)).astype(np.float64)
+    panels = (np.zeros((len(diagonal), 0), dtype),)
+    return replace(block, panels=panels, diagonal=diagonal, unexplained=unexplained, leverage=1.0)
+
+
+def remainder(block: Block) -> Remainder:
+    share = block.unexplained
+    return Remainder(share.max(initial=0), share.min(initial=0), share.sum())
+
+
+def propose(
+    block: Block, count: int, largest: float, floor: float, loss: Loss | None, mixing: Array | None
+) -> Candidates:
+    """Draw rows without replacement, in proportion to their unexplained kernel and importance."""
+    rows = np.flatnonzero(block.unexplained > max(floor, _LEAST_SHARE**2 * largest))
+    rate = block.unexplained * block.diagonal * block.weight
+    if loss is not None:
+        # Curvature is what slows the passes. The constant leaves every row a chance.
+        rate *= loss.curvature(block.residual).sum(axis=0) + 1e-3
+    with np.errstate(over="ignore", divide="ignore"):
+        keys = -np.log(block.lottery[rows]) / rate[rows]
+    if len(rows) > count:
+        best = np.argpartition(keys, count)[:count]
+        rows, keys = rows[best], keys[best]
+    values = block.leading_values(rows, mixing)
+    return Candidates(keys, block.start + rows, block.X[rows], values)
+
+
+def best_of(parts: list[Candidates], count: int) -> Candidates:
+    keys, positions, X, values = zip(*parts, strict=True)
+    best = np.argsort(np.concatenate(keys))[:count]
+    return Candidates(
+        np.concatenate(keys)[best],
+        np.concatenate(positions)[best],
+        stack(X)[best],
+        stack(values)[best],
+    )
+
+
+def choose(
+    kernel: Kernel, X: Matrix, values: Array, count: int, floor: float
+) -> tuple[Array, Array, float]:
+    """Pick up to `count` of the rows X greedily, given the basis `values` there.
+
+    Returns their numbers, the Cholesky factor of their unexplained kernel, and the size of the
+    errors seen in an untrusted kernel's values.
+    """
+    K = kernel.block(X, kernel.points(X))
+    scale = np.sqrt(np.maximum(K.diagonal(), np.finfo(float).tiny))
+    K -= values.astype(np.float64) @ values.T
+    if not kernel.stationary:
+        K /= np.outer(scale, scale)
+    noise = 0.0
+    if not kernel.trusted:
+        noise = max(-np.linalg.eigvalsh(K)[0], np.abs(K - K.T).max())
+        if noise > INDEFINITE:
+            raise refuse_indefinite()
+    largest = K.diagonal().max()
+    tolerance = max(floor, 10 * noise, _LEAST_SHARE * largest)
+    factor, order, rank, _ = lapack.dpstrf(K.T, tol=tolerance, lower=True, overwrite_a=True)
+    rank = min(rank, count) if largest > tolerance else 0
+    if 8 < rank < len(K):
+        rank -= rank % (16 if rank > 64 else 8)  # so that the panel's rows are whole vectors
+    chosen = order[:rank] - 1
+    return chosen, np.tril(factor[:rank, :rank]) * scale[chosen, None], noise
+
+
+def _explain(block: Block, positions: Array, norms: Array, **changes: object) -> Block:
+    gain = np.divide(norms, block.diagonal, out=norms, where=block.diagonal > 0)
+    unexplained = block.unexplained - gain * (block.weight > 0)
+    own = positions[(positions >= block.start) & (positions < block.span.stop)]
+    unexplained[own - block.start] = 0
+    # A row's leverage is its share of each batch of functions.
+    share = gain * (len(positions) * len(gain) / max(gain.sum(), np.finfo(float).tiny))
+    return replace(block, unexplained=unexplained, leverage=block.leverage + share, **changes)  # type: ignore[arg-type]
+
+
+def with_stored_batch(
+    block: Block, kernel: Kernel, points: Matrix, positions: Array, M: Array, dtype: np.dtype
+) -> Block:
+    """Add the functions [L, K(X, points)] @ M as a panel."""
+    assert block.panels is not None
+    panel = kernel.block(block.X, points, dtype)
+    norms = primitives.transform(block.panels, panel, M) if len(panel) else np.zeros(0)
+    return _explain(block, positions, norms, panels=(*block.panels, panel))
+
+
+def with_recomputed_batch(block: Block, source: Landmarks, positions: Array, M: Array) -> Block:
+    """Account for the functions source(X) @ M, and keep no panel."""
+    block = replace(block, source=source, panels=None)
+    norms = np.empty(len(block.weight))
+    for rows, panels in block.pieces():
+        norms[rows] = np.square(primitives.products(panels, None, M.T)[1]).sum(axis=0)
+    return _explain(block, positions, norms)
+
+
+def outside_bound(block: Block, loss: Loss) -> tuple[Array, float]:
+    """Return sum_i |G_ci| sqrt(d_i) and sum_i h_i d_i, less C, for the unexplained diagonal d."""
+    # Rounding hides a share of this size, except at the pivots themselves.
+    d = (np.abs(block.unexplained) + 1e-16 * (block.unexplained != 0)) * block.diagonal
+    stiffness = loss.curvature(block.residual) @ (block.weight * d)
+    return np.abs(block.residual) @ (block.weight * np.sqrt(d)), stiffness

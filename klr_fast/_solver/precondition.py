@@ -1,0 +1,151 @@
+"""A change of variables that makes the Hessian near the identity, class by class."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from klr_fast import _primitives as primitives
+from klr_fast._losses import Loss
+from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, spans
+from klr_fast._solver.basis import Basis
+from klr_fast._solver.block import Block
+from klr_fast._solver.rows import add_up
+from klr_fast._typing import Array
+import os
+E_=lambda n,d: float(os.environ.get(n,d))
+
+# The leading block may take the work of this many sweeps. A larger sample than the least gets fewer.
+_MOST_SWEEPS, _USUAL_SWEEPS = E_('HM',40), E_('HS',3)
+# Work not worth saving, in multiply-adds.
+_LEAST_WORK = E_('LW',3e7)
+# Sampled rows per function. Fewer leave the estimate's spectrum too wide.
+_ROWS_PER_FUNCTION = E_('RPF',3)
+
+
+def _total_chance(block: Block, loss: Loss) -> Array:
+    return loss.curvature(block.residual) @ (block.weight * block.leverage)
+
+
+def _with_sample(block: Block, loss: Loss, rate: Array, C: float) -> Block:
+    """Draw rows for each class in proportion to curvature times leverage."""
+    h = loss.curvature(block.residual[: len(rate)])
+    importance = block.weight * block.leverage
+    h *= rate[:, None]
+    with np.errstate(divide="ignore"):
+        drawn = np.flatnonzero(h > block.lottery / importance)
+    classes, rows = np.divmod(drawn, len(importance))
+    h = h[classes, rows]
+    weight = C * block.weight[rows] * h / rate[classes] / np.minimum(h * importance[rows], 1)
+    return replace(block, sample=(rows, weight, np.searchsorted(classes, np.arange(len(rate) + 1))))
+
+
+def _sampled_hessians(
+    block: Block, first: int, size: int, mixing: Array | None
+) -> tuple[Array, Array]:
+    assert block.sample is not None
+    if block.panels is not None and mixing is None:
+        return block.primitives.curvature([*block.panels, *block.added], *block.sample, first, size)
+    rows, weight, starts = block.sample
+
+    def hessians(span: slice) -> tuple[Array, Array]:
+        # Mixing the summed matrix instead of the rows would square its condition number.
+        entries = np.flatnonzero(np.isin(rows, distinct[span]))
+        some = distinct[span]
+        panels = [block.leading_values(some, mixing), *(L[some] for L in block.added)]
+        index, edges = np.searchsorted(some, rows[entries]), np.searchsorted(entries, starts)
+        return primitives.curvature(panels, index, weight[entries], edges, first, size)
+
+    assert block.source is not None
+    distinct = np.unique(rows)
+    step = min(4 * CHUNK_ENTRIES / block.source.width, 4 * CALL_WORK / size**2)
+    return add_up(map(hessians, spans(len(distinct), step) or [slice(0, 0)]))
+
+
+class Preconditioner:
+    """Cholesky factors of the Hessian for the leading functions, and its diagonal for any others.
+
+    `effort` multiplies the work spent on it, and `max_size` bounds the leading block.
+    """
+
+    def __init__(
+        self, basis: Basis, loss: Loss, C: float, fit_intercept: bool, effort: float, max_size: int
+    ) -> None:
+        self.basis, self.loss, self.fit_intercept = basis, loss, fit_intercept
+        totals = basis.rows.sum(_total_chance, loss)
+        k = len(totals)
+        if loss.quadratic:
+            totals = totals[:1]  # every target has the same Hessian
+        sweep = basis.n_rows * basis.size * (2 * k + basis.entry_cost) * effort / len(totals)
+        per_row = 0.5 if basis.mixing is None else 0.5 + 1 / len(totals)
+        affordable = np.cbrt(_MOST_SWEEPS * sweep / (_ROWS_PER_FUNCTION * per_row + 0.5))
+        size = int(min(1 + basis.size, max_size, max(affordable, 200)))
+        n_sampled = max(
+            max(_USUAL_SWEEPS * sweep, _LEAST_WORK) / (per_row * size**2 + 20 * basis.size),
+            _ROWS_PER_FUNCTION * size * effort,
+        )
+        # Two rival classes have twice the curvature together that each has alone.
+        self.C = C * (E_('SM',1.3) if loss.coupled else 1)
+        rate = n_sampled / np.maximum(totals, 1e-200)
+        basis.rows = basis.rows.map(_with_sample, loss, rate, self.C)
+        capacity = min(max_size, size + basis.room(k))
+        self.factors = primitives.aligned_empty((len(totals), capacity, capacity), basis.dtype)
+        self.size = 0
+        # In steps, so that Ctrl-C is heard; recomputed rows come in steps by themselves.
+        step = 8 * CALL_WORK / (len(totals) * min(n_sampled, basis.n_rows) * size) + 64
+        for span in spans(size, step if basis.mixing is None else size):
+            self._cover(span.stop)
+
+    def extend(self) -> bool:
+        """Cover the functions just added, with the same sample. Return False if out of room."""
+        if self.tail.size:
+            self._cover(self.size)
+        elif 1 + self.basis.size <= self.factors.shape[1]:
+            self._cover(1 + self.basis.size)
+        else:
+            return False
+        return True
+
+    def _cover(self, size: int) -> None:
+        first = self.size
+        border, diagonal = self.basis.rows.sum(_sampled_hessians, first, size, self.basis.mixing)
+        if not np.isfinite(diagonal).all():
+            raise ValueError("The fit overflowed. Scale the features, or lower C.")
+        self.size, self.tail = size, 1 / np.sqrt(1 + diagonal[:, size:])
+        if size == first:
+            return
+        if not self.fit_intercept:
+            border[:, :, 0] = 0
+        corner = np.einsum("cii->ci", border[:, :, first:])
+        penalty = np.ones(size)
+        penalty[0] = min(1, 1e-2 * self.C)  # the intercept has none; this keeps its steps finite
+        corner += penalty[first:]
+        jitter = 10 * np.finfo(border.dtype).eps
+        corner *= 1 + jitter
+        while not all(
+            primitives.factorize(
+                self.factors, np.ascontiguousarray(border[:, rows, : first + rows.stop])
+            )
+            for rows in spans(size - first, 4 * CALL_WORK / (len(border) * size**2) + 64)
+        ):
+            jitter *= 30
+            corner *= 1 + jitter
+
+    def _constrain(self, M: Array) -> Array:
+        if not self.fit_intercept:
+            M[:, 0] = 0
+        # Along the sum over classes only the penalty curves, and the optimum is zero.
+        return M - M.mean(axis=0) if self.loss.coupled else M
+
+    def _solve(self, M: Array, transposed: bool) -> Array:
+        size = self.size
+        head = M[:, :size].astype(self.factors.dtype)
+        primitives.substitute(self.factors, head, transposed)
+        return np.hstack([head, M[:, size:] * self.tail], dtype=np.float64)
+
+    def step(self, x: Array) -> Array:
+        """Map the optimiser's variables to a change of the coefficients."""
+        return self._constrain(self._solve(x, transposed=True))
+
+    def gradient(self, gradient: Array) -> Array:
+        """Map a gradient by the coefficients to one by the optimiser's variables."""
+        return self._solve(self._constrain(gradient.copy()), transposed=False)

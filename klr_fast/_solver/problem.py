@@ -1,0 +1,61 @@
+"""What goes into a fit, and what comes out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from klr_fast._losses import Loss
+from klr_fast._solver.descent import Point
+from klr_fast._typing import Array, Matrix
+
+
+@dataclass(frozen=True)
+class Settings:
+    loss: Loss
+    fit_intercept: bool
+    tol: float
+    max_iter: float
+    seed: int
+    #: The memory budget, in bytes.
+    memory: float
+
+    @property
+    def small_move(self) -> float:
+        """A move of the predictions that shows them settled: 3e-4 at tol=1e-6."""
+        return 0.3 * self.tol**0.5
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """The scores coef @ K(centres, x) + intercept."""
+
+    coef: Array
+    centres: Matrix
+    intercept: Array
+    #: The centres' positions among the training rows, if they are known.
+    support: Array | None = None
+
+
+@dataclass(frozen=True)
+class Solution:
+    model: Expansion
+    objective: float
+    gap: float
+    #: Whether an observer ended the fit.
+    interrupted: bool
+
+
+class Observer:
+    """Hears of a fit's progress. This one does nothing."""
+
+    #: Iterations so far, over all solvers that the fit has used.
+    n_iter = 0
+
+    def on_step(self, point: Point, model: Callable[[], Expansion]) -> bool:
+        """Hear of an iteration, and return whether to stop. `model` builds the model so far."""
+        return False
+
+    def on_gap(self, objective: float, gap: float) -> None:
+        """Hear of a new bound on the excess."""
+
+    def on_work(self, label: str, share: float) -> None:
+        """Hear how far a long step between iterations has come."""

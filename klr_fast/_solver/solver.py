@@ -1,0 +1,163 @@
+"""Minimising in a given basis, and the rule that says when to stop."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from klr_fast._solver import block as blocks
+from klr_fast._solver import descent
+from klr_fast._solver.basis import Basis
+from klr_fast._solver.descent import Point
+from klr_fast._solver.precondition import Preconditioner, E_
+from klr_fast._solver.problem import Expansion, Observer, Settings
+from klr_fast._typing import Array
+import time
+def log(*a):
+    if E_('LOG',0): print('%.3f'%(time.perf_counter()%100),*['%.3g'%x if isinstance(x,float) else x for x in a])
+
+# L-BFGS-B steps in a round, after which the preconditioner is made anew.
+_ROUND = 10
+# Once the loss has changed by this factor, so has the curvature, and the round ends early.
+_STALE = E_('ST',1.5)
+# The gap's goal follows the objective only up to this much for each row.
+_OBJECTIVE_PER_ROW = 20
+
+
+class Solver:
+    """Minimises C * loss + penalty in a basis. `export` turns its coefficients into a model."""
+
+    def __init__(
+        self,
+        basis: Basis,
+        k: int,
+        settings: Settings,
+        max_hessian: int,
+        observer: Observer,
+        export: Callable[[Array], Expansion],
+    ) -> None:
+        self.basis, self.k, self.settings, self.max_hessian = basis, k, settings, max_hessian
+        self.observer, self.export, self.loss = observer, export, settings.loss
+        self.point = Point(np.zeros((k, 1 + basis.size)), np.inf, 0, np.zeros(0), 1.0)
+        self.gap = np.inf
+        self.interrupted = False
+        self._scaling: Preconditioner | None = None
+        self._scaled_at = np.inf
+        self._effort = 1.0
+
+    @property
+    def halted(self) -> bool:
+        return self.interrupted or self.observer.n_iter >= self.settings.max_iter
+
+    @property
+    def gap_goal(self) -> float:
+        # A large C inflates the objective, but not the error that a score may have.
+        most = _OBJECTIVE_PER_ROW * self.basis.n_rows
+        return self.settings.tol * min(self.point.objective, most)
+
+    def move_to(self, coef: Array, C: float) -> None:
+        """Restart from `coef`, padded with zeros for the functions that it lacks."""
+        padded = np.zeros((self.k, 1 + self.basis.size))
+        padded[:, : coef.shape[1]] = coef
+        self.basis.update_scores(self.loss, padded)
+        self.point = descent.from_scores(self.basis, C, padded)
+        self._scaling, self.gap = None, np.inf
+
+    def try_start(self, coef: Array) -> None:
+        """Move to a guess if it is better than the current point."""
+        C = self.point.C
+        with np.errstate(over="ignore", invalid="ignore"):
+            better = descent.evaluate(self.basis, self.loss, C, coef).objective < self.point.objective
+        if better:
+            self.move_to(coef, C)
+
+    def converge(self, outside: float = 0.0, polish: bool = False) -> None:
+        """Descend until the stopping rule holds, where the basis misses at most `outside`."""
+        # A tiny problem costs nothing to polish, and then weights equal repeated rows to rounding.
+        polish = polish or self.basis.n_rows * self.basis.size <= 4000
+        n_idle = 0
+        while n_idle < 2:
+            before, gap = self.point.objective, self.gap
+            goal = max(self.gap_goal - outside, self.gap_goal / 2) / (2 * before + 1e-300)
+            self._descend(1e-2, min(goal, 1e-23) if polish else goal)
+            moved = self._settle()
+            self._set_gap(self.point.inside_gap + outside)
+            if self.halted or self._is_done(moved):
+                break
+            n_idle = 0 if self._advanced(before, gap) else n_idle + 1
+
+    def _advanced(self, objective: float, gap: float) -> bool:
+        """Whether the objective or the gap has fallen from these by more than rounding."""
+        noise = 1e-6 if self.basis.dtype.itemsize == 4 else 1e-13
+        return self.gap < 0.7 * gap or self.point.objective < objective * (1 - noise)
+
+    def _set_gap(self, gap: float) -> None:
+        # No loss is negative, so the objective bounds its own excess.
+        self.gap = min(gap, self.point.objective)
+        self.observer.on_gap(self.point.objective, self.gap)
+
+    def _is_done(self, moved: float) -> bool:
+        """The stopping rule.
+
+        A relative gap is not enough: the objective grows with the rows, while the error at an
+        outlier does not shrink. So the gap must also be small in itself, which bounds every score,
+        or the predictions must have stopped moving.
+        """
+        # A score is off by at most sqrt(2 gap K(x, x)), and a probability by a quarter of that.
+        tiny = self.gap * self.basis.scale <= 8 * self.settings.tol
+        return self.gap <= self.gap_goal and (tiny or moved <= self.settings.small_move)
+
+    def _settle(self) -> float:
+        """Finish the intercept, and return how far any prediction moved since the last call."""
+        basis, coef = self.basis, self.point.coef
+        if self.settings.fit_intercept:
+            coef = descent.finish_intercept(basis, self.loss, coef)
+            self.point = descent.from_scores(basis, self.point.C, coef)
+        return self._mark()
+
+    def _mark(self) -> float:
+        self.basis.rows = self.basis.rows.map(blocks.with_mark, self.loss, self.point.coef[:, 0])
+        return max(self.basis.rows.each(blocks.moved))
+
+    def _precondition(self) -> Preconditioner:
+        if self._scaling is None:
+            fit_intercept, C = self.settings.fit_intercept, self.point.C
+            self._scaling = Preconditioner(
+                self.basis, self.loss, C, fit_intercept, self._effort, self.max_hessian
+            )
+            self._scaled_at = self.point.loss
+            log('  precond',self._scaling.size)
+        return self._scaling
+
+    def _is_stale(self) -> bool:
+        near = self._scaled_at / _STALE <= self.point.loss <= self._scaled_at * _STALE
+        return not (near or self.loss.quadratic)
+
+    def _descend(self, reduction: float, inside_share: float = np.inf) -> None:
+        """Run rounds until the excess in the basis has shrunk by the factor `reduction`, and the
+        gap there is at most `inside_share` of the objective, or until rounding stops them."""
+        excess = descent.decrement(self.point, self._precondition())
+        goal, best, n_idle, n_steps = reduction * excess, excess, 0, 0
+
+        def reached() -> bool:
+            return excess <= goal and self.point.inside_gap <= inside_share * self.point.objective
+
+        def should_stop(point: Point, estimate: float) -> bool:
+            nonlocal excess, n_steps
+            self.point, excess, n_steps = point, estimate, n_steps + 1
+            self.observer.n_iter += 1
+            self.interrupted = self.observer.on_step(point, lambda: self.export(point.coef))
+            return self.halted or reached() or (n_steps >= 3 and self._is_stale())
+
+        while not (self.halted or reached() or n_idle == 2):
+            before, scaling, n_steps = self.point, self._precondition(), 0
+            # With a diagonal part, a new preconditioner gains less than L-BFGS-B's lost history.
+            length = int(_ROUND * self._effort * (4 if scaling.tail.size else 1))
+            descent.run_round(self.basis, self.loss, scaling, before, length, should_stop)
+            self.basis.update_scores(self.loss, self.point.coef)
+            log('  round',n_steps,self.point.objective,excess,goal,self.point.inside_gap)
+            advanced = excess < 0.5 * best or self._advanced(before.objective, 0)
+            if not (self._is_stale() or reached()) and advanced and excess > 0.03 * best:
+                self._effort = min(2 * self._effort, 16)
+            if self._is_stale() or not reached():
+                self._scaling = scaling = None  # type: ignore[assignment]
+            best, n_idle = min(best, excess), 0 if advanced else n_idle + 1

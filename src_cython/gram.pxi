@@ -1,0 +1,122 @@
+# Kernel matrices, and products with them, in parallel over tiles.
+
+from cython.parallel cimport prange
+
+import numpy as np
+
+
+def gram(
+    spec, const real[:, ::1] X, const real[:, ::1] Y, real[:, :] out, int n_parts, int n_threads,
+):
+    """Write K(X, Y) into `out`, whose rows are contiguous."""
+    cdef Spec c_spec = read_spec(spec, sizeof(real))
+    cdef Py_ssize_t n = X.shape[0], m = Y.shape[0], d = X.shape[1]
+    cdef Py_ssize_t ld = out.strides[0] // sizeof(real), i, j, first, last
+    cdef int part
+    cdef Method method = choose_method(&c_spec, n, d)
+    cdef Scratch scratch = Scratch(n_parts, tiler_bytes(method, d, sizeof(real)))
+    cdef Tiler tiler
+    # Each thread writes a run of whole rows, so that no two fault in the same pages.
+    for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
+        tiler = new_tiler(&c_spec, method, d, <real*>scratch.of(part))
+        first, last = share(n, part, n_parts), share(n, part + 1, n_parts)
+        for i from first <= i < last by TILE:
+            for j from 0 <= j < m by TILE:
+                if i == first or m > TILE:
+                    set_columns(&tiler, &Y[j, 0], min(TILE, m - j))
+                fill_tile(&tiler, &X[i, 0], min(TILE, last - i), &out[i, j], ld)
+
+
+def finish(
+    spec, const real[:, ::1] reduced, real[:, ::1] out, int n_parts, int n_threads,
+):
+    """Apply the kernel's formula to a matrix of reduced values."""
+    cdef Spec c_spec = read_spec(spec, sizeof(real))
+    cdef Py_ssize_t i
+    for i in prange(reduced.shape[0], nogil=True, schedule="static", num_threads=n_threads):
+        apply_formula(&c_spec, &reduced[i, 0], reduced.shape[1], &out[i, 0])
+
+
+def mirror(real[:, ::1] K, int n_parts, int n_threads):
+    """Copy the lower triangle of a square matrix onto the upper one."""
+    cdef Py_ssize_t n = K.shape[0], number, band, start, i, j
+    for number in prange(n // ROWS + 1, nogil=True, schedule="dynamic", num_threads=n_threads):
+        band = number * ROWS
+        for start from band <= start < n by ROWS:
+            for i in range(band, min(n, band + ROWS)):
+                for j in range(max(start, i + 1), min(n, start + ROWS)):
+                    K[i, j] = K[j, i]
+
+
+cdef void multiply_tile(
+    const Tiler* tiler, const real* rows, Py_ssize_t m, Py_ssize_t k, real* work,
+    const real* u, double* left, const real* v, double* right,
+    Py_ssize_t n_rows, Py_ssize_t n_columns,
+) noexcept nogil:
+    """Add one tile's share of U @ K to `left` and of V @ K.T to `right`, where not NULL."""
+    cdef real* left_sums = work
+    cdef real* right_sums = work + k * TILE
+    cdef real* tile = work + 2 * k * TILE
+    cdef Py_ssize_t n = tiler.n_columns, i, count
+    cdef real* part = tile
+    if tiler.method == BLAS:
+        fill_tile(tiler, rows, m, tile, TILE)
+    for i from 0 <= i < m by ROWS:
+        count = min(ROWS, m - i)
+        if tiler.method == BLAS:
+            part = tile + i * TILE
+        else:
+            fill_tile(tiler, rows + i * tiler.n_features, count, tile, TILE)
+        if left != NULL:
+            add_left(u + i, n_rows, k, part, TILE, count, n, left_sums, TILE)
+        if right != NULL:
+            add_right(v, n_columns, k, part, TILE, count, n, right_sums + i, TILE)
+    if left != NULL:
+        drain(left_sums, TILE, k, n, left, n_columns)
+    if right != NULL:
+        drain(right_sums, TILE, k, m, right, n_rows)
+
+
+def kernel_products(
+    spec, const real[:, ::1] X, const real[:, ::1] Y, const real[:, ::1] U, const real[:, ::1] V,
+    int n_parts, int n_threads,
+):
+    """Return U @ K and V @ K.T in float64, for K = K(X, Y), which is never stored.
+
+    U or V may be None; its product is then empty.
+    """
+    cdef Spec c_spec = read_spec(spec, sizeof(real))
+    cdef Py_ssize_t n = X.shape[0], m = Y.shape[0], d = X.shape[1], i, j
+    cdef bint has_u = U is not None, has_v = V is not None
+    cdef Py_ssize_t k = U.shape[0] if has_u else V.shape[0]
+    cdef int part, row_part, column_part
+    # Threads split the longer side. Each then has its own sums along the shorter one.
+    cdef int row_parts = n_parts if n >= m else 1, column_parts = n_parts // row_parts
+    cdef Py_ssize_t last_row, last_column
+    left = np.zeros((row_parts, k, m * has_u))
+    right = np.zeros((column_parts, k, n * has_v))
+    cdef double[:, :, ::1] lefts = left, rights = right
+    cdef Method method = choose_method(&c_spec, n, d)
+    cdef Scratch scratch = Scratch(n_parts, tiler_bytes(method, d, sizeof(real)))
+    cdef Scratch work = Scratch(n_parts, (2 * k + TILE) * TILE * sizeof(real))
+    cdef Tiler tiler
+    for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
+        tiler = new_tiler(&c_spec, method, d, <real*>scratch.of(part))
+        memset(work.of(part), 0, 2 * k * TILE * sizeof(real))
+        row_part, column_part = part % row_parts, part % column_parts
+        last_row = share(n, row_part + 1, row_parts)
+        last_column = share(m, column_part + 1, column_parts)
+        for j from share(m, column_part, column_parts) <= j < last_column by TILE:
+            set_columns(&tiler, &Y[j, 0], min(TILE, last_column - j))
+            for i from share(n, row_part, row_parts) <= i < last_row by TILE:
+                multiply_tile(
+                    &tiler, &X[i, 0], min(TILE, last_row - i), k, <real*>work.of(part),
+                    &U[0, i] if has_u else NULL, &lefts[row_part, 0, j] if has_u else NULL,
+                    &V[0, j] if has_v else NULL, &rights[column_part, 0, i] if has_v else NULL,
+                    n, m,
+                )
+    return add_parts(left), add_parts(right)
+
+
+cdef add_parts(sums):
+    return sums[0] if len(sums) == 1 else sums.sum(axis=0)

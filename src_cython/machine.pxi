@@ -1,0 +1,88 @@
+# What depends on the compiler: OpenMP, the vector width, and per-thread scratch space.
+
+from libc.stdlib cimport free, malloc
+
+cdef extern from *:
+    """
+    #ifdef _OPENMP
+    #include <omp.h>
+    #define KLR_OPENMP _OPENMP
+    #else
+    #define KLR_OPENMP 0
+    #define omp_get_max_threads() 1
+    #endif
+
+    #if defined(__AVX512F__)
+    #define VECTOR_BYTES 64
+    #elif defined(__AVX2__)
+    #define VECTOR_BYTES 32
+    #else
+    #define VECTOR_BYTES 16
+    #endif
+
+    /* Four rows of accumulators fill half of the vector registers: 32 with AVX-512 and on ARM,
+       otherwise 16. */
+    #if defined(__AVX512F__) || defined(__aarch64__)
+    #define STRIP_BYTES (4 * VECTOR_BYTES)
+    #else
+    #define STRIP_BYTES (2 * VECTOR_BYTES)
+    #endif
+
+    #ifdef __GNUC__
+    #define klr_prefetch(address) __builtin_prefetch(address, 0, 2)
+    #else
+    #define klr_prefetch(address) ((void)0)
+    #endif
+    """
+    void klr_prefetch(const void* address) noexcept nogil
+    enum:
+        KLR_OPENMP
+        VECTOR_BYTES
+        STRIP_BYTES
+    int omp_get_max_threads() noexcept nogil
+
+ctypedef fused real:
+    float
+    double
+
+cdef enum:
+    # Side of a tile of kernel values. BLAS nears its peak from here on, and it still fits in L2.
+    TILE = 256
+    # Rows per product with a few coefficient vectors. They stay in L1, and OpenBLAS keeps to its
+    # small-matrix kernels, which are up to three times faster on such shapes.
+    ROWS = 32
+    CACHE_LINE = 64
+
+
+def openmp_version():
+    """Return the OpenMP release date (yyyymm) of this build, or 0 if it has none."""
+    return KLR_OPENMP
+
+
+def max_threads():
+    """Return the OpenMP limit of the calling thread."""
+    return omp_get_max_threads()
+
+
+cdef inline Py_ssize_t share(Py_ssize_t n, int part, int n_parts) noexcept nogil:
+    """Where part number `part` of n rows starts, on a boundary of ROWS."""
+    return min(n, (n + ROWS - 1) // ROWS * part // n_parts * ROWS)
+
+
+cdef class Scratch:
+    """Uninitialised memory for each part of a parallel loop, on cache lines of its own."""
+
+    cdef char* memory
+    cdef Py_ssize_t stride
+
+    def __cinit__(self, int n_parts, Py_ssize_t n_bytes):
+        self.stride = (n_bytes // CACHE_LINE + 1) * CACHE_LINE
+        self.memory = <char*>malloc(n_parts * self.stride + CACHE_LINE)
+        if self.memory == NULL:
+            raise MemoryError(f"Cannot allocate {n_parts * self.stride} bytes of scratch space.")
+
+    def __dealloc__(self):
+        free(self.memory)
+
+    cdef inline void* of(self, int part) noexcept nogil:
+        return self.memory + (CACHE_LINE - <size_t>self.memory % CACHE_LINE) + part * self.stride
