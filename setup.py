@@ -7,7 +7,15 @@ from setuptools import Extension, setup
 
 # Never -march=native, which ties a wheel to one machine, nor -ffast-math, which reorders sums and
 # switches subnormal numbers off for the whole process.
-COMMON = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv", "-fopenmp"]
+COMMON = [
+    "-O3",
+    "-g0",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-wrapv",
+    "-fopenmp",
+    "-fdisable-tree-cunrolli",
+]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mprefer-vector-width=512"]
 

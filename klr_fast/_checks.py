@@ -14,7 +14,7 @@ from klr_fast._typing import Array, Matrix
 #: Arguments of `check_array` for rows. Narrow dtypes stay, and are converted a block at a time.
 ROWS: dict[str, Any] = {
     "accept_sparse": "csr",
-    "dtype": [np.dtype(code) for code in "f8 f4 u1 i1 u2 i2 i4 i8 ?".split()],
+    "dtype": [np.dtype(code) for code in ["f8", "f4", "u1", "i1", "u2", "i2", "i4", "i8", "?"]],
 }
 
 

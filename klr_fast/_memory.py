@@ -23,7 +23,9 @@ def parse_size(size: object) -> float | None:
     n_bytes = math.nan
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()
-        n_bytes = float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower())
+        n_bytes = float(number) * (1024 if binary else 1000) ** " kmgt".index(
+            (prefix or " ").lower()
+        )
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         n_bytes = float(size)
     if not 0 < n_bytes < math.inf:

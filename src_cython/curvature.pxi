@@ -23,7 +23,9 @@ cdef inline void gather_row(
         squares[j] += out[j] * out[j]
 
 
-cdef inline void add_outer(real* rows, int m, int ld, int first, int size, real* out) noexcept nogil:
+cdef inline void add_outer(
+    real* rows, int m, int ld, int first, int size, real* out,
+) noexcept nogil:
     """Add rows `first` to `size` of the lower triangle of rows.T @ rows to `out`."""
     cdef real one = 1
     cdef int new = size - first

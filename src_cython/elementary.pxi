@@ -16,9 +16,10 @@ cdef inline real decay(real x, real cutoff) noexcept nogil:
 
     Writes x = n log 2 + r with |r| <= log(2) / 2. Adding 1.5 * 2^(mantissa bits) rounds n into the
     low bits of a float, from where a shift makes it an exponent. The polynomials interpolate
-    (exp(r) - 1 - r) / r^2 at Chebyshev points; their errors are 8e-9 and 2e-17.
+    (exp(r) - 1 - r) / r^2 at Chebyshev points; their errors are 8e-9 and 2e-17. Odd and even
+    terms run side by side, since one long chain would leave the processor waiting.
     """
-    cdef real n, r, p
+    cdef real n, r, q, odd, even
     cdef FloatBits shifted32, result32
     cdef DoubleBits shifted64, result64
     if real is float:
@@ -26,12 +27,11 @@ cdef inline real decay(real x, real cutoff) noexcept nogil:
         n = shifted32.value - <float>12582912.0
         r = x - n * <float>0.693359375
         r = r + n * <float>2.1219444005469057e-4
-        p = <float>0.0013926183587713494 * r + <float>0.008363179052722578
-        p = p * r + <float>0.041666554617204574
-        p = p * r + <float>0.16666576989698775
-        p = p * r + <float>0.5
-        p = p * r + <float>1.0
-        result32.value = p * r + <float>1.0
+        q = r * r
+        odd = <float>0.008363179052722578 * q + <float>0.16666576989698775
+        even = <float>0.0013926183587713494 * q + <float>0.041666554617204574
+        even = even * q + <float>0.5
+        result32.value = ((odd * r + even) * q + r) + <float>1.0
         result32.bits += shifted32.bits << 23
         return <float>0.0 if x < cutoff else result32.value
     else:
@@ -39,17 +39,16 @@ cdef inline real decay(real x, real cutoff) noexcept nogil:
         n = shifted64.value - 6755399441055744.0
         r = x - n * 0.6931471803691238
         r = r - n * 1.9082149292705877e-10
-        p = 2.510038549551032e-08 * r + 2.7620088445409746e-07
-        p = p * r + 2.7557268459997064e-06
-        p = p * r + 2.4801521295954376e-05
-        p = p * r + 0.00019841269863053618
-        p = p * r + 0.0013888888917213717
-        p = p * r + 0.008333333333330062
-        p = p * r + 0.04166666666662413
-        p = p * r + 0.16666666666666669
-        p = p * r + 0.5000000000000001
-        p = p * r + 1.0
-        result64.value = p * r + 1.0
+        q = r * r
+        odd = 2.510038549551032e-08 * q + 2.7557268459997064e-06
+        even = 2.7620088445409746e-07 * q + 2.4801521295954376e-05
+        odd = odd * q + 0.00019841269863053618
+        even = even * q + 0.0013888888917213717
+        odd = odd * q + 0.008333333333330062
+        even = even * q + 0.04166666666662413
+        odd = odd * q + 0.16666666666666669
+        even = even * q + 0.5000000000000001
+        result64.value = ((odd * r + even) * q + r) + 1.0
         result64.bits += shifted64.bits << 52
         return 0.0 if x < cutoff else result64.value
 

@@ -27,14 +27,7 @@ cdef extern from *:
     #else
     #define STRIP_BYTES (2 * VECTOR_BYTES)
     #endif
-
-    #ifdef __GNUC__
-    #define klr_prefetch(address) __builtin_prefetch(address, 0, 2)
-    #else
-    #define klr_prefetch(address) ((void)0)
-    #endif
     """
-    void klr_prefetch(const void* address) noexcept nogil
     enum:
         KLR_OPENMP
         VECTOR_BYTES

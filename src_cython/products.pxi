@@ -1,7 +1,7 @@
 # Products of one row-major tile with a few vectors. `ld_*` is the distance between rows.
 
 from libc.string cimport memcpy, memset
-from scipy.linalg.cython_blas cimport dgemm, sgemm
+from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
 
 
 cdef inline void gemm(
@@ -20,30 +20,28 @@ cdef inline void gemm(
               &beta, out, &ld_out)
 
 
+cdef inline void gemv(
+    bint right, int m, int n, const real* tile, int ld, const real* x, real* out,
+) noexcept nogil:
+    """out += tile @ x if `right`, else x @ tile, where the tile is m x n and row-major."""
+    cdef real one = 1
+    cdef int step = 1
+    cdef char op = b"T" if right else b"N"
+    if real is float:
+        sgemv(&op, &n, &m, &one, <float*>tile, &ld, <float*>x, &step, &one, out, &step)
+    else:
+        dgemv(&op, &n, &m, &one, <double*>tile, &ld, <double*>x, &step, &one, out, &step)
+
+
 cdef inline void add_left(
     const real* u, Py_ssize_t ld_u, Py_ssize_t k,
     const real* tile, Py_ssize_t ld, Py_ssize_t m, Py_ssize_t n, real* out, Py_ssize_t ld_out,
 ) noexcept nogil:
     """out (k x n) += u (k x m) @ tile (m x n)."""
-    cdef Py_ssize_t i = 0, j
-    cdef real u0, u1, u2, u3
-    cdef const real* row
     if k > 1:
         gemm(False, k, n, m, u, ld_u, tile, ld, <real>1, out, ld_out)
-        return
-    while i + 4 <= m:
-        u0, u1, u2, u3 = u[i], u[i + 1], u[i + 2], u[i + 3]
-        row = tile + i * ld
-        for j in range(n):
-            out[j] += (u0 * row[j] + u1 * row[ld + j]) + (
-                u2 * row[2 * ld + j] + u3 * row[3 * ld + j]
-            )
-        i += 4
-    while i < m:
-        u0 = u[i]
-        for j in range(n):
-            out[j] += u0 * tile[i * ld + j]
-        i += 1
+    else:
+        gemv(False, m, n, tile, ld, u, out)
 
 
 cdef inline void add_right(
@@ -51,12 +49,10 @@ cdef inline void add_right(
     const real* tile, Py_ssize_t ld, Py_ssize_t m, Py_ssize_t n, real* out, Py_ssize_t ld_out,
 ) noexcept nogil:
     """out (k x m) += v (k x n) @ tile.T (n x m)."""
-    cdef Py_ssize_t i
     if k > 1:
         gemm(True, k, m, n, v, ld_v, tile, ld, <real>1, out, ld_out)
-        return
-    for i in range(m):
-        out[i] += reduce_pair(<Dot>NULL, tile + i * ld, v, n)
+    else:
+        gemv(True, m, n, tile, ld, v, out)
 
 
 cdef inline void drain(

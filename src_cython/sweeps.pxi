@@ -34,16 +34,6 @@ cdef Panels read_panels(panels, const real[:, ::1] first):
     return L
 
 
-cdef inline void fetch_ahead(
-    Panels L, Py_ssize_t p, Py_ssize_t i, Py_ssize_t itemsize,
-) noexcept nogil:
-    """Request ROWS / 2 rows from row i on, so that memory works while the products run."""
-    cdef Py_ssize_t row_bytes = L.items[p].width * itemsize, offset
-    cdef Py_ssize_t end = min(L.n_rows, i + ROWS // 2) * row_bytes
-    for offset from i * row_bytes <= offset < end by CACHE_LINE:
-        klr_prefetch(<const char*>L.items[p].data + offset)
-
-
 cdef inline void rows_right(
     Panels L, Py_ssize_t i, Py_ssize_t m, const real* v, Py_ssize_t k, real* out,
 ) noexcept nogil:
@@ -51,7 +41,6 @@ cdef inline void rows_right(
     cdef Py_ssize_t p, width
     for p in range(L.count):
         width = L.items[p].width
-        fetch_ahead(L, p, i + ROWS, sizeof(real))
         add_right(v + L.items[p].start, L.width, k, <const real*>L.items[p].data + i * width,
                   width, m, width, out, ROWS)
 
@@ -63,7 +52,6 @@ cdef inline void rows_left(
     cdef Py_ssize_t p, width
     for p in range(L.count):
         width = L.items[p].width
-        fetch_ahead(L, p, i + ROWS + ROWS // 2, sizeof(real))
         add_left(u, ld_u, k, <const real*>L.items[p].data + i * width, width, m, width,
                  out + L.items[p].start, L.width)
 

@@ -49,7 +49,9 @@ def objective(K, coef, intercept, labels, C, weight=1.0, loss="log"):
 
 
 def probabilities(scores):
-    return np.hstack([expit(-scores), expit(scores)]) if scores.shape[1] == 1 else softmax(scores, 1)
+    return (
+        np.hstack([expit(-scores), expit(scores)]) if scores.shape[1] == 1 else softmax(scores, 1)
+    )
 
 
 @dataclass

@@ -16,7 +16,15 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
 
-from klr_fast._checks import ROWS, check_real, check_rows, check_weights, is_dask, result_dtype, tidy
+from klr_fast._checks import (
+    ROWS,
+    check_real,
+    check_rows,
+    check_weights,
+    is_dask,
+    result_dtype,
+    tidy,
+)
 from klr_fast._estimators.monitor import Monitor
 from klr_fast._estimators.recipe import Recipe, build_kernel, gamma_of, make_recipe
 from klr_fast._estimators.table import LocalTable, Table
@@ -52,11 +60,11 @@ class Stored(BaseEstimator):
                 f"This model is stored in format {version}, but this klr_fast reads format "
                 f"{FORMAT_VERSION}. Upgrade klr_fast."
             )
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's arguments, given its `locals()`."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _blank(self) -> Self:
         """A copy without the results of any fit. Fitting that leaves this one usable meanwhile."""
@@ -73,7 +81,7 @@ def _check_part(checks: dict[str, Any], X: Any, y: Any, weight: Any) -> tuple[Ma
 
 
 class KernelModel(Stored):
-    """Scores K(x, X_fit_) @ dual_coef_.T + intercept_. Subclasses supply the loss and the targets."""
+    """Scores K(x, X_fit_) @ dual_coef_.T + intercept_. Subclasses supply loss and targets."""
 
     kernel: Any
     gamma: Any
@@ -259,16 +267,19 @@ class KernelModel(Stored):
                         self._inspect, table, targets, monitor, held_out, callback
                     )
                 guess = self._guess(earlier, targets)
-                (solution,) = train(
-                    table, targets, self._recipe, landmarks, [C], settings, monitor, guess
+                solved: list[Solution] = []
+                recipe = self._recipe
+                train(
+                    table, targets, recipe, landmarks, [C], settings, monitor, guess, solved.append
                 )
+                (solution,) = solved
                 monitor.on_gap(solution.objective, solution.gap)
                 self._warn_unless_converged(solution, monitor.n_iter)
                 self.objective_ += solution.objective * monitor.unit
                 self.dual_gap_ += solution.gap * monitor.unit
                 models.append((targets, targets.decode(solution.model)))
         self.n_iter_, self.history_ = monitor.n_iter, monitor.history()
-        self._store(models, table)
+        self._store_own(models, table)
 
     def _inspect(
         self,
@@ -281,7 +292,7 @@ class KernelModel(Stored):
     ) -> bool:
         """Score the model so far, and show it to the callback."""
         so_far = copy.copy(self)
-        so_far._store([(targets, targets.decode(model))], table)
+        so_far._store_own([(targets, targets.decode(model))], table)
         if held_out:
             scores = so_far._evaluate(*held_out)
             monitor.record(**{f"val_{name}": value for name, value in scores.items()})
@@ -311,15 +322,24 @@ class KernelModel(Stored):
         )
 
     def _store_centres(self, model: Expansion) -> None:
-        """Keep a private float64 copy of the centres, or for a precomputed kernel their columns."""
-        centres = model.centres
-        self._support = model.support
-        if self._recipe[0] == "precomputed":
-            self.X_fit_ = np.array(centres, dtype=np.intp)
-        elif sparse.issparse(centres):
+        """Keep the centres in float64, or for a precomputed kernel their positions."""
+        centres, self._support = model.centres, model.support
+        if sparse.issparse(centres):
             self.X_fit_ = centres.astype(np.float64)
+        elif self._recipe[0] == "precomputed":
+            self.X_fit_ = centres
         else:
-            self.X_fit_ = np.array(centres, dtype=np.float64, order="C")
+            self.X_fit_ = np.ascontiguousarray(centres, np.float64)
+
+    def _store_own(self, models: list[tuple[Targets, Expansion]], table: Table) -> None:
+        """As `_store`, but so that changing the input later cannot change the model."""
+        self._store(models, table)
+        for given in (getattr(table, "X", None), self.n_components):
+            dense = given is not None and not (
+                sparse.issparse(given) or sparse.issparse(self.X_fit_)
+            )
+            if dense and np.may_share_memory(self.X_fit_, given):
+                self.X_fit_ = self.X_fit_.copy()
 
     @property
     def coef_(self) -> Array:

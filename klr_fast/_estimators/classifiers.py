@@ -1,6 +1,7 @@
 """Kernel logistic regression, and the squared-hinge SVM."""
 
 import math
+import numbers
 from functools import partial
 from typing import Any, ClassVar
 
@@ -48,6 +49,12 @@ def _log_probabilities(scores: Array, dtype: np.dtype) -> Array:
     return (scores - np.log1p(rest)).T.astype(dtype)
 
 
+def check_C(C: Any) -> float:
+    if isinstance(C, numbers.Real) and math.isinf(C):
+        raise ValueError(f"C={C} has no finite optimum. Use a large finite C, such as 1e8.")
+    return check_real(C, "C", 1e-30, 1e30)
+
+
 class KernelClassifier(ClassifierMixin, KernelModel):
     C: float
     class_weight: Any
@@ -58,13 +65,8 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     #: The losses for one score and for several.
     _losses: tuple[Loss, Loss]
 
-    def _strength(self) -> float:
-        if isinstance(self.C, float) and self.C == math.inf:
-            raise ValueError("C=inf has no finite optimum. Use a large finite C, such as 1e8.")
-        return check_real(self.C, "C", 1e-30, 1e30)
-
     def _problems(self, table: Table) -> list[tuple[Targets, Loss, float]]:
-        C, self.classes_ = self._strength(), find_classes(table)
+        C, self.classes_ = check_C(self.C), find_classes(table)
         targets = ClassTargets.of(table, self.classes_, self.class_weight, self._losses[1].coupled)
         self.class_weight_ = targets.class_weight
         return [(targets, self._losses[targets.n_scores > 1], C)]

@@ -151,5 +151,4 @@ def map_rows(function: Callable[[Any], Array], X: da.Array, sample: Array) -> da
         chunks=(X.chunks[0], *sample.shape[1:]),
         drop_axis=1 if sample.ndim == 1 else None,
         meta=sample[:0],
-
     )

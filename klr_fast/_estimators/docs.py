@@ -67,6 +67,33 @@ _SHARED = {
         The scores' constants.
     coef_ : ndarray of shape (n_scores, n_features)
         The features' weights, for the linear kernel only.""",
+    "ridge_fitted": """dual_coef_ : ndarray of shape (n_centres,) or (n_centres, n_targets)
+        Predictions are ``K(X, X_fit_) @ dual_coef_ + intercept_``. An exact fit has a centre for
+        each training row.
+    intercept_ : float or ndarray of shape (n_targets,)
+        Zero unless ``fit_intercept`` is set.
+    coef_ : ndarray of shape (n_features,) or (n_targets, n_features)
+        The features' weights, for the linear kernel only.""",
+    "search": """gammas : array-like or None, default=None
+        Values of gamma, which may include "scale". None searches for the range.
+    cv : int, splitter or iterable, default=None
+        As in ``GridSearchCV``; None is five folds, stratified for a classifier.
+    scoring : str or callable, default=None
+        As in ``GridSearchCV``; None is negative log-loss for a classifier, else R^2.
+    n_jobs : int, default=None
+        joblib workers. One process already uses every core, and shares the most work.""",
+    "search_fitted": """best_params_ : dict
+        The parameters chosen.
+    best_score_ : float
+        Their mean score on the held-out folds. Higher is better.
+    best_index_ : int
+        Their position in ``cv_results_``.
+    best_estimator_ : estimator
+        The plain estimator, refitted with them. The attributes below are its own.
+    cv_results_ : dict
+        Every cell tried, with the keys of ``GridSearchCV``.
+    n_splits_ : int
+        The number of folds.""",
 }
 
 

@@ -87,9 +87,9 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
         if self._recipe[0] == "linear":
             return Expansion(np.eye(len(intercept)), np.atleast_2d(self._coef), intercept)
         coef = self.dual_coef_.reshape(-1, len(intercept)).T
-        used = coef.any(axis=0)
+        used = np.flatnonzero(coef.any(axis=0))
         # Smooth problems leave few rows with a coefficient; then copying those repays itself.
-        if self._support is None or not 0 < used.sum() < len(used) / 4:
+        if self._support is None or not 0 < len(used) < coef.shape[1] / 4:
             return Expansion(coef, self.X_fit_, intercept, self._support)
         return Expansion(coef[:, used], self.X_fit_[used], intercept, self._support[used])
 
@@ -131,13 +131,7 @@ class KernelRidge(RidgeModel):
 
     Attributes
     ----------
-    dual_coef_ : ndarray of shape (n_centres,) or (n_centres, n_targets)
-        Predictions are ``K(X, X_fit_) @ dual_coef_ + intercept_``. An exact fit has a centre for
-        each training row.
-    intercept_ : float or ndarray of shape (n_targets,)
-        Zero unless ``fit_intercept`` is set.
-    coef_ : ndarray of shape (n_features,) or (n_targets, n_features)
-        The features' weights, for the linear kernel only.
+    {ridge_fitted}
     {fitted}
 
     Examples

@@ -39,8 +39,8 @@ class Table(ABC):
         """The budget, in bytes, where the data lives."""
         return budget(max_memory)
 
-    def weight_and_variance(self, of_targets: bool) -> tuple[float, Array, Array]:
-        """Return the total weight, and the weighted mean and variance of X's entries or y's columns."""
+    def weight_and_variance(self, of_targets: bool) -> tuple[float, Any, Array]:
+        """Return the total weight, and the mean and variance of X's entries or y's columns."""
         total = sum(self.each(_weight))
         if not 0 < total < np.inf:
             raise ValueError("sample_weight must have a finite sum, and not be all zero.")

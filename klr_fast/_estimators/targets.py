@@ -42,13 +42,13 @@ class ClassTargets:
     class_weight: Array
     #: The mean weight of a row, which moves into C to keep the solver's weights near 1.
     weight_scale: float
-    #: Under softmax, two rival scores are half of a binary model's each; one against the rest, whole.
+    #: The share of a binary model's score that each of two rivals gets: half under softmax.
     rival_share: float
     scale = 1.0
 
     @classmethod
     def of(cls, table: Table, classes: Array, class_weight: Any, softmax: bool) -> "ClassTargets":
-        totals = sum(table.each(_class_totals, classes))
+        totals = np.sum(table.each(_class_totals, classes), axis=0)
         if not 0 < totals.sum() < np.inf:
             raise ValueError("sample_weight must have a finite sum, and not be all zero.")
         if isinstance(class_weight, str) and class_weight == "balanced":

@@ -1,6 +1,6 @@
 """Sending a problem down the right path of the solver."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +13,9 @@ from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel
 from klr_fast._memory import require
 from klr_fast._solver import fixed
-from klr_fast._solver.exact_path import Task, Workspace, solve_exact
+from klr_fast._solver.exact_path import Task, solve_exact
 from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Array, Matrix
 
 # With more features than rows and than this, the linear kernel's matrix is the smaller problem.
@@ -48,7 +49,8 @@ def _train_exact(
     settings: Settings,
     observer: Observer,
     guess: Expansion | None,
-) -> list[Solution]:
+    report: Callable[[Solution], object],
+) -> None:
     encoded, weight = targets(table.y, table.weight)
     X, memory, kept = table.X, settings.memory, np.flatnonzero(weight)
     if len(kept) < len(weight):
@@ -59,16 +61,14 @@ def _train_exact(
         memory -= copy_bytes
         if guess is not None and guess.support is not None:
             guess = replace(guess, support=np.searchsorted(kept, guess.support))
-    solutions = []
 
-    def report(solution: Solution, scores: Array) -> None:
+    def renumber(solution: Solution, scores: Array) -> None:
         model = replace(solution.model, support=kept[solution.model.support])
-        solutions.append(replace(solution, model=model))
+        report(replace(solution, model=model))
 
     dense = settings.loss.quadratic and len(kept) <= _DENSE_ROWS
-    task = Task(encoded, weight, Cs, settings, observer, report, guess, dense)
+    task = Task(encoded, weight, Cs, settings, observer, renumber, guess, dense)
     solve_exact(Workspace(kernel, X, len(encoded), memory), [task])
-    return solutions
 
 
 def train(
@@ -80,24 +80,29 @@ def train(
     settings: Settings,
     observer: Observer,
     guess: Expansion | None,
-) -> list[Solution]:
-    """Solve at each C, in the solver's units."""
+    report: Callable[[Solution], object],
+) -> None:
+    """Solve at each C in turn, and report the solution in the solver's units."""
     k, Cs = targets.n_scores, [C * targets.weight_scale for C in Cs]
     shape = fixed.Shape(table.n_rows, table.n_features, table.row_width, k)
     require(8 * table.n_rows * (k + 2), settings.memory)
-    if not isinstance(table, LocalTable):
-        kernel = build_kernel(recipe)
-    elif landmarks is None and uses_features(recipe, table):
+    if landmarks is not None:
+        if isinstance(table, LocalTable):
+            kernel, X = kernel_and_rows(recipe, table)
+            table = replace(table, X=X)
+        else:
+            kernel = build_kernel(recipe)
+        rows = table.rows(targets, settings.seed)
+        basis = fixed.landmark_basis(rows, shape, kernel, landmarks, settings, observer)
+    else:
+        assert isinstance(table, LocalTable)
+        if not uses_features(recipe, table):
+            kernel, X = kernel_and_rows(recipe, table)
+            _train_exact(
+                replace(table, X=X), targets, kernel, Cs, settings, observer, guess, report
+            )
+            return
         rows = table.rows(targets, settings.seed)
         basis = fixed.linear_basis(rows, shape, sparse.issparse(table.X), settings)
-        del rows
-        return list(fixed.solve_fixed(basis, k, Cs, settings, observer, guess))
-    else:
-        kernel, X = kernel_and_rows(recipe, table)
-        table = replace(table, X=X)
-        if landmarks is None:
-            return _train_exact(table, targets, kernel, Cs, settings, observer, guess)
-    basis = fixed.landmark_basis(
-        table.rows(targets, settings.seed), shape, kernel, landmarks, settings, observer
-    )
-    return list(fixed.solve_fixed(basis, k, Cs, settings, observer, guess))
+    for solution in fixed.solve_fixed(basis, k, Cs, settings, observer, guess):
+        report(solution)

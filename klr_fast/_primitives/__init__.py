@@ -18,7 +18,8 @@ from klr_fast._primitives.threads import Team, form_team, own_cores, usable_thre
 from klr_fast._typing import Array
 
 try:
-    from klr_fast._primitives import _baseline, _cpu
+    _baseline = import_module("klr_fast._primitives._baseline")
+    _cpu = import_module("klr_fast._primitives._cpu")
 except ImportError as error:
     raise ImportError(
         "klr_fast's compiled modules are missing or do not load. In a checkout, build them with "
@@ -73,15 +74,22 @@ def _size(panels: Sequence[Array]) -> int:
     return sum(panel.size for panel in panels)
 
 
+def allocated_bytes(size: int) -> int:
+    """What `aligned_empty` takes for `size` bytes."""
+    boundary = HUGE_PAGE if size > HUGE_PAGE / 2 else 64
+    return size + -size % boundary + boundary
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Allocate on a cache line, or in whole huge pages if large.
 
     A vector load that straddles two lines costs double, and small pages are slow to fault in.
     """
     size = math.prod(shape) * dtype.itemsize
-    boundary = HUGE_PAGE if size > 2 * HUGE_PAGE else 64
-    memory = np.empty(size + -size % boundary + boundary, np.uint8)
-    start = -memory.ctypes.data % boundary
+    if size < 2**16:
+        return np.empty(shape, dtype)
+    memory = np.empty(allocated_bytes(size), np.uint8)
+    start = -memory.ctypes.data % (HUGE_PAGE if len(memory) > HUGE_PAGE else 64)
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
@@ -117,7 +125,7 @@ def products(panels: Sequence[Array], U: Array | None, V: Array | None) -> tuple
 def loss_gradient(
     loss: str, panels: Sequence[Array], coef: Array, targets: Array, weight: Array
 ) -> tuple[float, float, Array]:
-    """Return the loss of the scores coef @ [1, L].T, the weight of its hits, and minus its gradient."""
+    """Return the loss of the scores coef @ [1, L].T, its hits' weight, and minus its gradient."""
     first = panels[0]
     team = _team(len(coef) * (_size(panels) + len(first) * FORMULA_COST))
     W, intercept = _like(coef[:, 1:], first), coef[:, 0].copy()

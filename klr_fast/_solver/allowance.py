@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from klr_fast._memory import require, scratch_bytes
 
 
@@ -12,15 +10,11 @@ from klr_fast._memory import require, scratch_bytes
 class Allowance:
     """How large each part of a fit may grow."""
 
-    n_rows: int
     panel_bytes: float
     matrix_bytes: float
     max_pivots: int
     max_added: int
     max_hessian: int
-
-    def stored_pivots(self, dtype: np.dtype) -> int:
-        return int(self.panel_bytes // (self.n_rows * dtype.itemsize))
 
 
 def _row_bytes(k: int) -> int:
@@ -40,7 +34,7 @@ def _hessian_size(k: int, n_bytes: float) -> int:
 
 def least_exact(n: int, k: int, row_bytes: float) -> float:
     """The memory that one exact fit needs for itself."""
-    return n * _row_bytes(k) + (4 * k + 4) * 24 * n + _pivot_bytes(k, row_bytes, min(n, 256))
+    return n * _row_bytes(k) + (4 * k + 4) * 24 * n + _pivot_bytes(k, row_bytes, min(n, 320))
 
 
 def plan_exact(
@@ -53,15 +47,16 @@ def plan_exact(
     n_fits: int,
 ) -> Allowance:
     """Divide `limit` among exact fits that could share `matrix_bytes` of stored kernel values."""
-    least = copy_bytes + scratch_bytes(n * max(n, row_bytes)) + n_fits * least_exact(n, k, row_bytes)
+    least = (
+        copy_bytes + scratch_bytes(n * max(n, row_bytes)) + n_fits * least_exact(n, k, row_bytes)
+    )
     require(least, limit, ", or set n_components")
     spare = limit - least
     # The bases come first, but rarely need more than 2,000 functions.
     for_bases = min(spare, max(spare - matrix_bytes, 0.3 * spare, n_fits * 8 * n * 2000))
-    each, least_pivots = for_bases / n_fits, min(n, 256)
+    each, least_pivots = for_bases / n_fits, min(n, 320)
     return Allowance(
-        n_rows=n,
-        panel_bytes=0.45 * each,  # rounding up to huge pages can add a tenth of the whole
+        panel_bytes=0.5 * each,
         matrix_bytes=spare - for_bases,
         max_pivots=least_pivots + _largest_pivots(k, row_bytes, 0.15 * each, least_pivots),
         # A function has its values and its atom, and merging panels copies one of them.
@@ -87,4 +82,6 @@ def plan_fixed(limit: float, n: int, k: int, width: int, setup_bytes: float = 0)
     require(least, limit)
     spare = limit - least
     for_hessians = min(0.5 * spare, 4 * 8 * k * (width + 2) ** 2)
-    return Allowance(n, 0.85 * (spare - for_hessians), 0, width, 0, _hessian_size(k, for_hessians + 1e6))
+    return Allowance(
+        0.85 * (spare - for_hessians), 0, width, 0, _hessian_size(k, for_hessians + 1e6)
+    )

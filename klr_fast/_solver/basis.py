@@ -54,7 +54,9 @@ class Basis:
         return np.hstack([Z[:, : len(self.mixing)] @ self.mixing, Z[:, len(self.mixing) :]])
 
     def _with_intercept(self, coef: Array) -> Array:
-        return coef if self.mixing is None else np.hstack([coef[:, :1], self.to_panels(coef[:, 1:])])
+        return (
+            coef if self.mixing is None else np.hstack([coef[:, :1], self.to_panels(coef[:, 1:])])
+        )
 
     def loss_gradient(self, loss: Loss, coef: Array) -> tuple[float, float, Array]:
         """Return the loss, the hits and minus the loss's gradient, all without C."""
@@ -90,6 +92,7 @@ class GrowingBasis(Basis):
         #: Relative error of the kernel's values.
         self.noise = float(np.finfo(dtype).eps)
         self.floor = _FLOOR[dtype.itemsize]
+        self._panel_bytes = 0
         self._measure()
 
     @property
@@ -104,6 +107,14 @@ class GrowingBasis(Basis):
     def room(self, k: int) -> int:
         return 8 * k + 24
 
+    def _bytes_of(self, count: int) -> int:
+        return primitives.allocated_bytes(self.n_rows * count * self.dtype.itemsize)
+
+    def can_store(self, count: int) -> bool:
+        """Whether the values of `count` more pivots fit in memory."""
+        room = self.allowance.panel_bytes - self._panel_bytes
+        return self.mixing is None and self._bytes_of(count) <= room
+
     def _measure(self) -> None:
         largest, least, total = zip(*self.rows.each(pivots.remainder), strict=True)
         self.largest_unexplained, self.mean_unexplained = max(largest), sum(total) / self.n_rows
@@ -113,13 +124,16 @@ class GrowingBasis(Basis):
     def add_pivots(self, n_pivots: int, loss: Loss | None) -> None:
         """Add a batch towards `n_pivots`, favouring rows where `loss` is curved, if it is given."""
         assert self.size == self.n_pivots
-        count = min(pivots.BATCH, n_pivots - self.n_pivots)
+        whole = self.n_rows <= min(n_pivots, pivots.FEW_ROWS) and not self.size
+        count = self.n_rows if whole else min(pivots.BATCH, n_pivots - self.n_pivots)
         n_drawn = count + count // 2 + 16
         drawn = self.rows.each(
             pivots.propose, n_drawn, self.largest_unexplained, self.floor, loss, self.mixing
         )
         pool = pivots.best_of(list(drawn), n_drawn)
-        chosen, corner, noise = pivots.choose(self.kernel, pool.X, pool.values, count, self.floor)
+        chosen, corner, noise = pivots.choose(
+            self.kernel, pool.X, pool.values, count, self.floor, whole
+        )
         self.noise, self.floor = max(self.noise, noise), max(self.floor, 10 * noise)
         if len(chosen):
             self._extend(pool.positions[chosen], pool.X[chosen], pool.values[chosen], corner)
@@ -133,7 +147,8 @@ class GrowingBasis(Basis):
         self.factor, self.size = factor, new
         self.positions = np.concatenate([self.positions, positions])
         self.landmarks = stack([self.landmarks, X]) if old else X
-        if self.mixing is None and new <= self.allowance.stored_pivots(self.dtype):
+        if self.can_store(new - old):
+            self._panel_bytes += self._bytes_of(new - old)
             mixing = inverse_transpose(corner)
             M = np.vstack([-values.T @ mixing, mixing])
             points = self.kernel.points(X, self.dtype)

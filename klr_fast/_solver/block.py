@@ -18,8 +18,8 @@ from klr_fast._solver.features import Centred, Landmarks, SparsePrimitives
 from klr_fast._typing import Array, Matrix
 
 
-def _nothing() -> Any:
-    return field(default_factory=lambda: np.zeros(0))
+def _nothing() -> Array:
+    return np.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Block:
     added: tuple[Array, ...] = ()
     atoms: tuple[Array, ...] = ()
     #: K(x, x), and the share of it that the pivots leave unexplained.
-    diagonal: Array = _nothing()
-    unexplained: Array = _nothing()
+    diagonal: Array = field(default_factory=_nothing)
+    unexplained: Array = field(default_factory=_nothing)
     #: How much of the basis rests on each row, relative to the others.
     leverage: Array | float = 1.0
     #: At the current model: the scores less the intercept, the residuals, the loss and the hits.
-    scores: Array = _nothing()
-    residual: Array = _nothing()
+    scores: Array = field(default_factory=_nothing)
+    residual: Array = field(default_factory=_nothing)
     value: float = 0.0
     hits: float = 0.0
     #: The rows drawn for the preconditioner, their weights in it, and where each class's start.

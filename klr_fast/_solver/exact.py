@@ -9,7 +9,7 @@ from klr_fast._solver import block as blocks
 from klr_fast._solver import pivots
 from klr_fast._solver.basis import GrowingBasis
 from klr_fast._solver.problem import Expansion, Observer, Settings
-from klr_fast._solver.solver import Solver, E_, log
+from klr_fast._solver.solver import Solver
 from klr_fast._typing import Array
 
 T = TypeVar("T")
@@ -17,6 +17,13 @@ T = TypeVar("T")
 #: fits can share each pass.
 Passes = Generator[Array, Array, T]
 
+# How far a descent shrinks the excess within the basis. Less would cost passes, more only sweeps.
+_REDUCTION = 0.01
+# Pivots get the work of this many passes. Times on real data are level from 2 to 5.
+_PASSES_FOR_PIVOTS = 4
+# The pivots double if a pass leaves more than this share of the gap, or beforehand if the
+# curvature outside them, per pivot, exceeds _STIFF.
+_SLOW, _STIFF = 0.5, 50
 # float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
 _FLOAT32_NORM = 4000
 # The share of the permitted gap that a float32 fit keeps back for its rounding errors.
@@ -44,8 +51,6 @@ class ExactSolver(Solver):
         super().__init__(basis, k, settings, basis.allowance.max_hessian, observer, export)
         self.single = basis.dtype.itemsize == 4
         self.max_pivots = basis.allowance.max_pivots
-        if self.single:
-            self.max_pivots = min(self.max_pivots, basis.allowance.stored_pivots(basis.dtype))
         self.pass_cost = pass_cost
         #: Whether the pivots alone came close enough, with no pass.
         self.pivots_suffice = False
@@ -68,15 +73,21 @@ class ExactSolver(Solver):
             r *= 1.1
         return int(r)
 
-    def start(self, C: float, guess: Callable[[Array], Array] | None, rows: Array | None,
-              intercept: Array | float) -> Passes[None]:
+    def start(
+        self,
+        C: float,
+        guess: Callable[[Array], Array] | None,
+        rows: Array | None,
+        intercept: Array | float,
+    ) -> Passes[None]:
         """Draw the first pivots, and start from a guess if that is better than zero.
 
         The guess is a function to evaluate at the landmarks, or coefficients of the `rows`.
         """
         basis = self.basis
         warm = guess is not None or rows is not None
-        self._grow(self._affordable(E_('AL',4)) if warm else pivots.BATCH, by_curvature=False)
+        n_pivots = self._affordable(_PASSES_FOR_PIVOTS) if warm else pivots.BATCH
+        self._grow(basis.n_rows if basis.n_rows <= pivots.FEW_ROWS else n_pivots, False)
         self.move_to(self.point.coef, C)
         if not (warm and basis.size):
             return
@@ -94,7 +105,8 @@ class ExactSolver(Solver):
         if self.point.C != C:
             self.move_to(self.point.coef, C)
         self.pivots_suffice = False
-        self._descend(E_('RED0',1e-2))
+        if self._bound()[0] > self._negligible():
+            self._descend(_REDUCTION)
         outsides: list[float] = []
         n_idle = 0
         while n_idle < 3:
@@ -103,7 +115,6 @@ class ExactSolver(Solver):
             if outsides and self._is_done(moved):
                 return
             bound, stiffness = self._bound()
-            log('state r',basis.n_pivots,basis.size,'bound',bound,'stiff',stiffness,'unexpl',basis.mean_unexplained,basis.largest_unexplained,'moved',moved,'goal',self.gap_goal)
             if bound <= self._negligible():
                 self.converge(bound, polish)
                 bound, stiffness = self._bound()
@@ -114,15 +125,14 @@ class ExactSolver(Solver):
             n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
             if n_pivots > basis.n_pivots:
                 yield from self._restart(n_pivots)
-                self._descend(E_('RED1',1e-2))
+                self._descend(_REDUCTION)
                 outsides = []
                 continue
             before, gap = self.point.objective, self.gap
             self._settle()
             inside = self.point.inside_gap
-            outsides.append((yield from self._pass(keep_scaling=not outsides or moved < E_('MV',.15))))
+            outsides.append((yield from self._pass()))
             self._set_gap(inside + outsides[-1])
-            log('PASS inside',inside,'outside',outsides[-1])
             if self.halted or self._is_done(moved if len(outsides) > 1 else np.inf):
                 return
             self._descend_after_pass(outsides)
@@ -138,9 +148,9 @@ class ExactSolver(Solver):
         """Descend only as far as the next pass can use, unless that may be the last."""
         rate = min(1, outsides[-1] / (outsides[-2] + 1e-300)) if len(outsides) > 1 else 0.1
         expected, goal = outsides[-1] * rate, self.gap_goal
-        last = expected < E_('NEAR',2) * goal < 2 * self.gap
+        last = expected < 2 * goal < 2 * self.gap
         inside = 0.3 * max(goal, expected) / self.point.objective if last else np.inf
-        self._descend(E_('RED',0.01), inside)
+        self._descend(_REDUCTION, inside)
 
     def _bound(self) -> tuple[float, float]:
         """Bound the gap outside the basis without a pass; and sum the curvature out there."""
@@ -162,15 +172,17 @@ class ExactSolver(Solver):
             # At the rate so far, this many would make the bound negligible and spare every pass.
             rate = -np.log(max(basis.mean_unexplained, 1e-16)) / max(r, 1)
             enough = r + 8 + 1.3 * np.log(bound / (self._negligible() + 1e-300) + 1) / (rate + 1e-9)
-            balanced = self._affordable(E_('AL',4))
-            if enough < max(self._affordable(E_('EN',4)), 300):
+            balanced = self._affordable(_PASSES_FOR_PIVOTS)
+            if enough < max(self._affordable(_PASSES_FOR_PIVOTS), 300):
                 wanted = int(enough)
             elif stiffness > 3 and r < balanced - 32:
                 wanted = min(balanced, 4 * r)
         # Passes converge slowly when much curvature is left outside the pivots.
-        slow = len(outsides) >= 5 and outsides[-1] > outsides[-5] * E_('SLOW',0.5)**4
-        if slow or (not outsides and stiffness > E_('STIFF',50) * r):
-            if basis.complete and self.single:
+        slow = len(outsides) >= 5 and outsides[-1] > outsides[-5] * _SLOW**4
+        if slow or (not outsides and stiffness > _STIFF * r):
+            if self.single and (
+                basis.complete or r == self.max_pivots < basis.allowance.max_pivots
+            ):
                 raise NeedsFloat64
             wanted = max(wanted, 2 * r)
         return r if basis.complete else min(wanted, self.max_pivots)
@@ -178,12 +190,14 @@ class ExactSolver(Solver):
     def _grow(self, n_pivots: int, by_curvature: bool) -> None:
         basis, n_pivots = self.basis, min(n_pivots, self.max_pivots)
         while basis.n_pivots < n_pivots and not basis.complete:
+            if self.single and not basis.can_store(pivots.BATCH):
+                self.max_pivots = basis.n_pivots  # recomputed pivots need float64
+                break
             basis.add_pivots(n_pivots, self.loss if by_curvature else None)
             self.observer.on_work("pivots", basis.n_pivots / n_pivots)
             # On so smooth a problem float64 pivots will spare every pass.
             if self.single and basis.mean_unexplained < np.exp(-basis.n_pivots / 12):
                 raise NeedsFloat64
-        log('grown',basis.n_pivots,basis.mean_unexplained,basis.dtype)
 
     def _restart(self, n_pivots: int, keep_gap: bool = False) -> Passes[None]:
         """Grow to `n_pivots`, and keep of the added functions only those of the current model."""
@@ -210,7 +224,7 @@ class ExactSolver(Solver):
         """Return G / C."""
         return np.hstack(list(self.basis.rows.each(blocks.dual_point)))
 
-    def _pass(self, keep_scaling: bool) -> Passes[float]:
+    def _pass(self) -> Passes[float]:
         """Return the gap outside the basis, and add the functions that would close it."""
         basis, point, G = self.basis, self.point, self.dual_point()
         if self.single and point.C * np.linalg.norm(G, axis=1).max() > _FLOAT32_NORM:
@@ -223,6 +237,8 @@ class ExactSolver(Solver):
         self.point = point._replace(
             coef=np.hstack([point.coef, zeros]), pull=np.hstack([point.pull, G @ values])
         )
-        if not (self._scaling and (keep_scaling or self.loss.quadratic) and self._scaling.extend()):
+        if not (self._scaling and self._scaling.extend()):
             self._scaling = None
-        return outside / 2
+        # Rounding alone can give a measurement this large, which then cannot count against tol.
+        rounding = 2 * np.finfo(float).eps * basis.scale * float(np.vdot(U, U))
+        return min(outside, self.gap_goal) / 2 if outside <= rounding else outside / 2

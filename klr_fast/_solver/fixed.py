@@ -45,7 +45,7 @@ class FixedBasis:
 
 
 def _pivot(rows: Rows, n: int, kernel: Kernel, count: int, observer: Observer) -> GrowingBasis:
-    basis = GrowingBasis(rows, n, kernel, FLOAT64, Allowance(n, 8.0 * n * count, 0, count, 0, 0))
+    basis = GrowingBasis(rows, n, kernel, FLOAT64, Allowance(np.inf, 0, count, 0, 0))
     while basis.n_pivots < count and not basis.complete:
         basis.add_pivots(count, None)
         observer.on_work("landmarks", basis.n_pivots / count)
@@ -65,7 +65,7 @@ def landmark_basis(
     """Span the kernel columns of the given landmarks, or of that many chosen among the rows."""
     given = not isinstance(landmarks, int)
     n_weighted = rows.sum(blocks.n_weighted)
-    count = landmarks.shape[0] if given else min(landmarks, n_weighted)
+    count = min(landmarks, n_weighted) if isinstance(landmarks, int) else landmarks.shape[0]
     n_sampled = count if given else min(n_weighted, max(_ROWS_PER_LANDMARK * count, _LEAST_SAMPLE))
     row_bytes, n, k = 12 * shape.row_width, shape.n_rows, shape.n_scores
     held = 8 * n * (k + 2) + scratch_bytes(n * count)
@@ -76,7 +76,11 @@ def landmark_basis(
     else:
         pool = rows.map(blocks.subsample, n_sampled / n_weighted)
     chosen = _pivot(pool, n_sampled, kernel, count, observer)
-    centres, positions, mixing = chosen.landmarks, chosen.positions, inverse_transpose(chosen.factor)
+    centres, positions, mixing = (
+        chosen.landmarks,
+        chosen.positions,
+        inverse_transpose(chosen.factor),
+    )
     scale = chosen.scale
     del pool, chosen
 
@@ -101,7 +105,7 @@ def landmark_basis(
     return FixedBasis(basis, allowance, export, project)
 
 
-def _column_sums(block: Block) -> tuple[Array, float]:
+def _column_sums(block: Block) -> tuple[Array | float, float]:
     X, weight = block.X, block.weight
     cuts = spans(len(weight), CHUNK_ENTRIES / X.shape[1])
     return sum(weight[rows] @ take(X, rows) for rows in cuts), weight.sum()
@@ -154,6 +158,6 @@ def solve_fixed(
         if guess is not None:
             solver.try_start(fixed.project(guess))
             guess = None
-        solver.converge()
+        solver.converge(polish=solver.is_tiny)
         point = solver.point
         yield Solution(fixed.export(point.coef), point.objective, solver.gap, solver.interrupted)

@@ -6,7 +6,8 @@ import numpy as np
 
 from klr_fast import _primitives as primitives
 from klr_fast._kernels.base import Kernel
-from klr_fast._slicing import CALL_WORK, spans
+from klr_fast._kernels.compiled import CompiledKernel
+from klr_fast._slicing import CALL_WORK, spans, take
 from klr_fast._typing import Array, Matrix
 
 _BAND = 256
@@ -21,10 +22,20 @@ def stored_bytes(kernel: Kernel, X: Matrix, dtype: np.dtype) -> int:
 
 
 class KernelMatrix:
-    """K(X, X) as bands K[:stop, start:stop] of its upper half, stored while `n_bytes` last."""
+    """K(X, X) as bands K[:stop, start:stop] of its upper half, stored while `n_bytes` last.
 
-    def __init__(self, kernel: Kernel, X: Matrix, dtype: np.dtype, n_bytes: float) -> None:
-        self.kernel, self.X, self.dtype = kernel, X, dtype
+    `distances` is the same matrix before the kernel's formula, if several gammas share one.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        X: Matrix,
+        dtype: np.dtype,
+        n_bytes: float,
+        distances: "KernelMatrix | None" = None,
+    ) -> None:
+        self.kernel, self.X, self.dtype, self.distances = kernel, X, dtype, distances
         n = X.shape[0]
         step = max(_BAND, CALL_WORK / (_BAND * kernel.cost(X)))
         self.pieces = [(rows, band) for band in spans(n, _BAND) for rows in spans(band.stop, step)]
@@ -39,32 +50,36 @@ class KernelMatrix:
         """Multiply-adds in a pass with k vectors, once what fits is stored."""
         n_stored = self.ends[self.n_stored - 1] if self.n_stored else 0
         fresh = self.ends[-1] - n_stored
-        return float(n_stored * READ_COST + fresh * self.kernel.cost(self.X) + self.ends[-1] * 2 * k)
+        return float(
+            n_stored * READ_COST + fresh * self.kernel.cost(self.X) + self.ends[-1] * 2 * k
+        )
 
-    def _store(self, rows: slice, band: slice) -> None:
+    def piece(self, number: int) -> Array:
+        """Return a stored piece, computing it on first use. They must be asked for in order."""
+        if number < len(self.stored):
+            return self.stored[number]
         if self.memory is None:
             # One allocation gets huge pages, whose first touch is several times cheaper.
             self.memory = primitives.aligned_empty((int(self.ends[self.n_stored - 1]),), self.dtype)
-        number = len(self.stored)
+        rows, band = self.pieces[number]
         K = self.memory[self.ends[number - 1] if number else 0 : self.ends[number]]
         K = K.reshape(rows.stop - rows.start, -1)
-        self.fill(number, K)
+        if self.distances is not None:
+            assert isinstance(self.kernel, CompiledKernel)
+            primitives.finish(self.kernel.spec, self.distances.piece(number), K)
+        else:
+            X, Y = self.X[rows], self.X[band]
+            for some in spans(len(K), self.kernel.rows_per_step(X, Y, self.dtype)):
+                self.kernel.fill(take(X, some), Y, K[some])
         self.stored.append(K)
-
-    def fill(self, number: int, out: Array) -> None:
-        rows, band = self.pieces[number]
-        X, Y = self.X[rows], self.X[band]
-        for some in spans(len(out), self.kernel.rows_per_step(X, Y, self.dtype)):
-            self.kernel.fill(X[some], Y, out[some])
+        return K
 
     def times(self, U: Array, progress: Callable[[float], None]) -> Array:
         """Return U @ K, telling `progress` the share done."""
         out = np.zeros(U.shape)
         for number, (rows, band) in enumerate(self.pieces):
-            if len(self.stored) == number < self.n_stored:
-                self._store(rows, band)
-            if number < len(self.stored):
-                left, right = primitives.products([self.stored[number]], U[:, rows], U[:, band])
+            if number < self.n_stored:
+                left, right = primitives.products([self.piece(number)], U[:, rows], U[:, band])
             else:
                 left, right = self.kernel.products(
                     self.X[rows], self.X[band], U[:, rows], U[:, band]

@@ -16,9 +16,11 @@ from klr_fast._typing import Array, Matrix
 
 #: Pivots per batch: wide enough for BLAS, while the serial choice among them stays cheap.
 BATCH = 128
-# A pivot far smaller than its rivals magnifies their rounding errors. Within a batch, pivots stay
-# above this share of the largest; across all rows, above its square.
-_LEAST_SHARE = 0.01
+#: Up to this many rows, all are candidates at once.
+FEW_ROWS = 320
+# A pivot far smaller than its rivals magnifies their rounding errors. Candidates stay above this
+# share of the largest among all rows, and pivots above this share of the largest candidate.
+_LEAST_SHARE = 1e-4
 # Rounding a valid kernel to float32 leaves negative eigenvalues well below this.
 INDEFINITE = 1e-3
 
@@ -64,7 +66,7 @@ def propose(
     block: Block, count: int, largest: float, floor: float, loss: Loss | None, mixing: Array | None
 ) -> Candidates:
     """Draw rows without replacement, in proportion to their unexplained kernel and importance."""
-    rows = np.flatnonzero(block.unexplained > max(floor, _LEAST_SHARE**2 * largest))
+    rows = np.flatnonzero(block.unexplained > max(floor, _LEAST_SHARE * largest))
     rate = block.unexplained * block.diagonal * block.weight
     if loss is not None:
         # Curvature is what slows the passes. The constant leaves every row a chance.
@@ -79,6 +81,8 @@ def propose(
 
 
 def best_of(parts: list[Candidates], count: int) -> Candidates:
+    if len(parts) == 1:
+        return parts[0]
     keys, positions, X, values = zip(*parts, strict=True)
     best = np.argsort(np.concatenate(keys))[:count]
     return Candidates(
@@ -90,16 +94,20 @@ def best_of(parts: list[Candidates], count: int) -> Candidates:
 
 
 def choose(
-    kernel: Kernel, X: Matrix, values: Array, count: int, floor: float
+    kernel: Kernel, X: Matrix, values: Array, count: int, floor: float, whole: bool
 ) -> tuple[Array, Array, float]:
     """Pick up to `count` of the rows X greedily, given the basis `values` there.
+
+    If they are the `whole` of the rows, this is complete pivoting, which is stable to the end.
 
     Returns their numbers, the Cholesky factor of their unexplained kernel, and the size of the
     errors seen in an untrusted kernel's values.
     """
     K = kernel.block(X, kernel.points(X))
     scale = np.sqrt(np.maximum(K.diagonal(), np.finfo(float).tiny))
-    K -= values.astype(np.float64) @ values.T
+    if values.size:
+        values = values.astype(np.float64, copy=False)
+        K -= values @ values.T
     if not kernel.stationary:
         K /= np.outer(scale, scale)
     noise = 0.0
@@ -108,10 +116,10 @@ def choose(
         if noise > INDEFINITE:
             raise refuse_indefinite()
     largest = K.diagonal().max()
-    tolerance = max(floor, 10 * noise, _LEAST_SHARE * largest)
+    tolerance = max(floor, 10 * noise, 0 if whole else _LEAST_SHARE * largest)
     factor, order, rank, _ = lapack.dpstrf(K.T, tol=tolerance, lower=True, overwrite_a=True)
     rank = min(rank, count) if largest > tolerance else 0
-    if 8 < rank < len(K):
+    if 8 < rank < len(K) and not whole:
         rank -= rank % (16 if rank > 64 else 8)  # so that the panel's rows are whole vectors
     chosen = order[:rank] - 1
     return chosen, np.tril(factor[:rank, :rank]) * scale[chosen, None], noise

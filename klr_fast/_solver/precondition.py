@@ -11,15 +11,14 @@ from klr_fast._solver.basis import Basis
 from klr_fast._solver.block import Block
 from klr_fast._solver.rows import add_up
 from klr_fast._typing import Array
-import os
-E_=lambda n,d: float(os.environ.get(n,d))
 
-# The leading block may take the work of this many sweeps. A larger sample than the least gets fewer.
-_MOST_SWEEPS, _USUAL_SWEEPS = E_('HM',40), E_('HS',3)
+# The work, in sweeps, that the leading block may take at most, and that a sample above the least
+# may take.
+_MOST_SWEEPS, _USUAL_SWEEPS = 40, 3
 # Work not worth saving, in multiply-adds.
-_LEAST_WORK = E_('LW',3e7)
+_LEAST_WORK = 3e7
 # Sampled rows per function. Fewer leave the estimate's spectrum too wide.
-_ROWS_PER_FUNCTION = E_('RPF',3)
+_ROWS_PER_FUNCTION = 3
 
 
 def _total_chance(block: Block, loss: Loss) -> Array:
@@ -83,8 +82,8 @@ class Preconditioner:
             max(_USUAL_SWEEPS * sweep, _LEAST_WORK) / (per_row * size**2 + 20 * basis.size),
             _ROWS_PER_FUNCTION * size * effort,
         )
-        # Two rival classes have twice the curvature together that each has alone.
-        self.C = C * (E_('SM',1.3) if loss.coupled else 1)
+        # Under softmax, a step between rival classes meets up to twice the curvature of each.
+        self.C = C * (1.3 if loss.coupled else 1)
         rate = n_sampled / np.maximum(totals, 1e-200)
         basis.rows = basis.rows.map(_with_sample, loss, rate, self.C)
         capacity = min(max_size, size + basis.room(k))

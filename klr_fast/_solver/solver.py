@@ -8,17 +8,16 @@ from klr_fast._solver import block as blocks
 from klr_fast._solver import descent
 from klr_fast._solver.basis import Basis
 from klr_fast._solver.descent import Point
-from klr_fast._solver.precondition import Preconditioner, E_
+from klr_fast._solver.precondition import Preconditioner
 from klr_fast._solver.problem import Expansion, Observer, Settings
 from klr_fast._typing import Array
-import time
-def log(*a):
-    if E_('LOG',0): print('%.3f'%(time.perf_counter()%100),*['%.3g'%x if isinstance(x,float) else x for x in a])
 
 # L-BFGS-B steps in a round, after which the preconditioner is made anew.
 _ROUND = 10
 # Once the loss has changed by this factor, so has the curvature, and the round ends early.
-_STALE = E_('ST',1.5)
+_STALE = 1.5
+# So it has, too, once a prediction has moved this far.
+_STALE_MOVE = 0.15
 # The gap's goal follows the objective only up to this much for each row.
 _OBJECTIVE_PER_ROW = 20
 
@@ -50,9 +49,14 @@ class Solver:
 
     @property
     def gap_goal(self) -> float:
-        # A large C inflates the objective, but not the error that a score may have.
-        most = _OBJECTIVE_PER_ROW * self.basis.n_rows
+        # A large C inflates the objective, but not the error that a probability may have.
+        most = _OBJECTIVE_PER_ROW * self.basis.n_rows if self.loss.probabilistic else np.inf
         return self.settings.tol * min(self.point.objective, most)
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether polishing is nearly free. It makes weights equal repeated rows to rounding."""
+        return self.basis.n_rows * self.basis.size <= 4000
 
     def move_to(self, coef: Array, C: float) -> None:
         """Restart from `coef`, padded with zeros for the functions that it lacks."""
@@ -66,14 +70,17 @@ class Solver:
         """Move to a guess if it is better than the current point."""
         C = self.point.C
         with np.errstate(over="ignore", invalid="ignore"):
-            better = descent.evaluate(self.basis, self.loss, C, coef).objective < self.point.objective
+            better = (
+                descent.evaluate(self.basis, self.loss, C, coef).objective < self.point.objective
+            )
         if better:
             self.move_to(coef, C)
 
     def converge(self, outside: float = 0.0, polish: bool = False) -> None:
-        """Descend until the stopping rule holds, where the basis misses at most `outside`."""
-        # A tiny problem costs nothing to polish, and then weights equal repeated rows to rounding.
-        polish = polish or self.basis.n_rows * self.basis.size <= 4000
+        """Descend until the stopping rule holds, where the basis misses at most `outside`.
+
+        With `polish`, go on to rounding error.
+        """
         n_idle = 0
         while n_idle < 2:
             before, gap = self.point.objective, self.gap
@@ -116,7 +123,10 @@ class Solver:
 
     def _mark(self) -> float:
         self.basis.rows = self.basis.rows.map(blocks.with_mark, self.loss, self.point.coef[:, 0])
-        return max(self.basis.rows.each(blocks.moved))
+        moved = max(self.basis.rows.each(blocks.moved))
+        if moved > _STALE_MOVE and self._scaled_at != self.point.loss and not self.loss.quadratic:
+            self._scaling = None
+        return moved
 
     def _precondition(self) -> Preconditioner:
         if self._scaling is None:
@@ -125,7 +135,6 @@ class Solver:
                 self.basis, self.loss, C, fit_intercept, self._effort, self.max_hessian
             )
             self._scaled_at = self.point.loss
-            log('  precond',self._scaling.size)
         return self._scaling
 
     def _is_stale(self) -> bool:
@@ -137,9 +146,13 @@ class Solver:
         gap there is at most `inside_share` of the objective, or until rounding stops them."""
         excess = descent.decrement(self.point, self._precondition())
         goal, best, n_idle, n_steps = reduction * excess, excess, 0, 0
+        rounding = 100 * float(np.finfo(self.basis.dtype).eps) ** 2
 
         def reached() -> bool:
-            return excess <= goal and self.point.inside_gap <= inside_share * self.point.objective
+            objective = self.point.objective
+            if excess <= rounding * objective:
+                return True
+            return excess <= goal and max(excess, self.point.inside_gap) <= inside_share * objective
 
         def should_stop(point: Point, estimate: float) -> bool:
             nonlocal excess, n_steps
@@ -154,7 +167,6 @@ class Solver:
             length = int(_ROUND * self._effort * (4 if scaling.tail.size else 1))
             descent.run_round(self.basis, self.loss, scaling, before, length, should_stop)
             self.basis.update_scores(self.loss, self.point.coef)
-            log('  round',n_steps,self.point.objective,excess,goal,self.point.inside_gap)
             advanced = excess < 0.5 * best or self._advanced(before.objective, 0)
             if not (self._is_stale() or reached()) and advanced and excess > 0.03 * best:
                 self._effort = min(2 * self._effort, 16)

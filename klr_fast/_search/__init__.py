@@ -1,0 +1,1 @@
+"""Tuning the penalty and gamma by cross-validation."""

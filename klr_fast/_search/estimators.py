@@ -1,0 +1,260 @@
+"""The estimators that tune themselves."""
+
+import numbers
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import check_scoring, log_loss, make_scorer
+from sklearn.model_selection import check_cv
+
+from klr_fast._checks import is_dask
+from klr_fast._estimators.base import KernelModel
+from klr_fast._estimators.classifiers import KernelLogisticRegression, LogisticModel, check_C
+from klr_fast._estimators.docs import with_shared_docs
+from klr_fast._estimators.recipe import gamma_of, make_recipe
+from klr_fast._estimators.ridge import KernelRidge, RidgeModel, check_alpha
+from klr_fast._estimators.table import LocalTable
+from klr_fast._search.folds import Folds
+from klr_fast._search.grid import Grid
+
+
+def _as_list(values: Any, name: str) -> list[Any] | None:
+    if values is None:
+        return None
+    values = [values] if np.isscalar(values) else list(values)
+    if not values:
+        raise ValueError(f"{name} is empty. Give values, or None to search.")
+    return [value.item() if isinstance(value, np.generic) else value for value in values]
+
+
+class Search(KernelModel):
+    """Cross-validates a plain estimator, refits it, and takes over its fitted attributes."""
+
+    gammas: Any
+    cv: Any
+    scoring: Any
+    n_jobs: int | None
+
+    #: The plain estimator, the name of its penalty, and the check of one value of that.
+    _plain: ClassVar[type[KernelModel]]
+    _penalty: ClassVar[str]
+    _check_penalty: ClassVar[Callable[[Any], float]]
+
+    # Splitters ask for groups by default, and this stands in for one.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:  # type: ignore[override]
+        """Search, then fit the best model to all rows. If that fails, an earlier fit stays.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            The training rows, or their kernel matrix if ``kernel="precomputed"``.
+        y : array-like of shape (n_samples,)
+            The targets. Ridge also takes shape (n_samples, n_targets).
+        sample_weight : array-like of shape (n_samples,), default=None
+            Weights, for fitting and for scoring.
+        groups : array-like of shape (n_samples,), default=None
+            Passed to the splitter.
+
+        Returns
+        -------
+        self
+        """
+        if is_dask(X):
+            raise TypeError(
+                "A search needs X in memory. Tune on a sample, then fit the plain estimator on the "
+                "Dask array; or run the search on a cluster with joblib's 'dask' backend."
+            )
+        shared = self.get_params(deep=False).keys() & self._plain().get_params().keys()
+        best = self._plain(**{name: getattr(self, name) for name in shared})
+        best._check_params()
+        fresh = self._blank()
+        table = fresh._read(X, y, sample_weight)
+        assert isinstance(table, LocalTable)
+        # One seed for every fit, so that cells differ by their parameters alone.
+        settings = best._settings(best._blank()._problems(table)[0][1], table)
+        best.random_state, best.verbose = settings.seed, 0
+        splits = list(
+            check_cv(self.cv, table.y, classifier=is_classifier(self)).split(
+                table.X, table.y, groups
+            )
+        )
+        if not splits:
+            raise ValueError("cv gave no splits. Is it a generator that has been used up?")
+        rows = np.arange(table.n_rows)
+        splits = [(rows[train], rows[test]) for train, test in splits]
+        scorer, weighted = self._scorer(best, table), sample_weight is not None
+        fresh._search(Folds(best, self._penalty, table, splits, settings, scorer, weighted))
+        best.set_params(**fresh.best_params_).fit(X, y, sample_weight)
+        fitted = vars(best).keys() - best.get_params(deep=False).keys()
+        fresh.__dict__.update({name: getattr(best, name) for name in fitted})
+        fresh.best_estimator_ = best
+        setattr(fresh, f"{self._penalty}_", fresh.best_params_[self._penalty])
+        self.__dict__ = fresh.__dict__
+        return self
+
+    def _scorer(self, plain: KernelModel, table: LocalTable) -> Callable[..., float]:
+        if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
+            raise TypeError(f"scoring must be one name or one function; got {self.scoring!r}.")
+        if is_classifier(self) and self.scoring in (None, "neg_log_loss"):
+            # Told the labels, log-loss copes with a fold that lacks a class.
+            labels = np.unique(table.y)
+            return make_scorer(
+                log_loss, response_method="predict_proba", greater_is_better=False, labels=labels
+            )
+        return check_scoring(plain, "r2" if self.scoring is None else self.scoring)
+
+    def _penalties(self) -> list[float] | None:
+        name = f"{self._penalty}s"
+        given = getattr(self, name)
+        if isinstance(given, numbers.Integral):  # a count, as in LogisticRegressionCV
+            given = np.logspace(-4, 4, max(0, int(given)))
+        values = _as_list(given, name)
+        for value in values or ():
+            type(self)._check_penalty(value)
+        return values
+
+    def _search(self, folds: Folds) -> None:
+        penalties, gammas = self._penalties(), _as_list(self.gammas, "gammas")
+        plain, table = folds.template, folds.table
+        recipes = [make_recipe(plain, g, table, self._rowwise) for g in gammas or ["scale"]]
+        base = gamma_of(recipes[0])
+        if base is None:
+            gammas = ["scale"]  # this kernel has none
+        folds.varied = gammas is None or len(gammas) > 1
+        base_gamma = base if isinstance(base, float) else 1.0
+        grid = Grid(folds, penalties, gammas, base_gamma, self.n_jobs, bool(self.verbose))
+        grid.search()
+        results = self.cv_results_ = grid.results(with_gamma=base is not None)
+        if np.isnan(results["mean_test_score"]).all():
+            raise ValueError("Every score is NaN. Use larger test folds, or another scoring.")
+        self.best_index_ = int(results["rank_test_score"].argmin())
+        self.best_params_ = results["params"][self.best_index_]
+        self.best_score_ = float(results["mean_test_score"][self.best_index_])
+        self.n_splits_ = len(folds.splits)
+        # Cells that the walk itself ventured into are not the user's concern; the refit warns.
+        n_short = sum(not t.converged for trials in grid.trials.values() for t in trials)
+        if n_short and penalties is not None:
+            warnings.warn(
+                f"{n_short} of the search's fits ended with a duality gap above tol={self.tol:g}. "
+                f"Raise max_iter or tol, or {self._advice} in the grid.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+
+
+@with_shared_docs
+class KernelLogisticRegressionCV(Search, LogisticModel):
+    """Kernel logistic regression with C and gamma chosen by cross-validation.
+
+    Parameters
+    ----------
+    {kernel}
+    Cs : array-like, int or None, default=None
+        Values of C, or that many from 1e-4 to 1e4. None searches for the range.
+    {search}
+    {kernel_params}
+    {class_weight}
+    {solver}
+
+    Attributes
+    ----------
+    C_ : float
+        The C chosen.
+    {search_fitted}
+    {classifier_fitted}
+    {fitted}
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from klr_fast import KernelLogisticRegressionCV
+    >>> X, y = load_iris(return_X_y=True)
+    >>> KernelLogisticRegressionCV(Cs=[0.1, 100], gammas=[0.1, 10]).fit(X, y).best_params_
+    {'C': 100, 'gamma': 0.1}
+    """
+
+    _plain, _penalty, _check_penalty = KernelLogisticRegression, "C", check_C
+
+    def __init__(
+        self,
+        kernel: Any = "rbf",
+        *,
+        Cs: Any = None,
+        gammas: Any = None,
+        cv: Any = None,
+        scoring: Any = None,
+        n_jobs: int | None = None,
+        degree: int = 3,
+        coef0: float = 1.0,
+        kernel_params: dict[str, Any] | None = None,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        n_components: Any = None,
+        max_memory: int | str | None = None,
+        tol: float = 1e-6,
+        max_iter: int = 10_000,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+
+@with_shared_docs
+class KernelRidgeCV(Search, RidgeModel):
+    """Kernel ridge regression with alpha and gamma chosen by cross-validation.
+
+    Parameters
+    ----------
+    alphas : array-like, int or None, default=None
+        Values of alpha, or that many from 1e-4 to 1e4. None searches for the range.
+    {kernel}
+    {search}
+    {kernel_params}
+    {solver}
+
+    Attributes
+    ----------
+    alpha_ : float
+        The alpha chosen.
+    {search_fitted}
+    {ridge_fitted}
+    {fitted}
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from klr_fast import KernelRidgeCV
+    >>> X = np.random.default_rng(0).uniform(0, 6, (60, 1))
+    >>> KernelRidgeCV(alphas=[1e-3, 10], gammas=[1, 100]).fit(X, np.sin(X[:, 0])).best_params_
+    {'alpha': 0.001, 'gamma': 1}
+    """
+
+    _plain, _penalty, _check_penalty = KernelRidge, "alpha", check_alpha
+
+    def __init__(
+        self,
+        alphas: Any = None,
+        *,
+        kernel: Any = "rbf",
+        gammas: Any = None,
+        cv: Any = None,
+        scoring: Any = None,
+        n_jobs: int | None = None,
+        degree: float = 3,
+        coef0: float = 1.0,
+        kernel_params: dict[str, Any] | None = None,
+        fit_intercept: bool = False,
+        n_components: Any = None,
+        max_memory: int | str | None = None,
+        tol: float = 1e-10,
+        max_iter: int = 10_000,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())

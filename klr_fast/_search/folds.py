@@ -1,0 +1,180 @@
+"""Scoring one gamma along a path of penalties, on every fold, with the work shared."""
+
+import copy
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from klr_fast._estimators.base import KernelModel
+from klr_fast._estimators.recipe import Recipe, gamma_of, make_recipe
+from klr_fast._estimators.table import LocalTable
+from klr_fast._estimators.targets import Targets
+from klr_fast._estimators.training import kernel_and_rows, train, uses_features
+from klr_fast._memory import require
+from klr_fast._primitives import own_cores
+from klr_fast._slicing import spans
+from klr_fast._solver.allowance import least_exact
+from klr_fast._solver.exact_path import Task, solve_exact
+from klr_fast._solver.problem import Observer, Settings, Solution
+from klr_fast._solver.workspace import Workspace
+from klr_fast._typing import Array, Matrix
+
+Split = tuple[Array, Array]
+# Folds that run in step. More would add memory, and passes this wide gain nothing further.
+_MOST_FOLDS = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One fold's result in one cell of the grid."""
+
+    score: float
+    fit_time: float
+    score_time: float
+    converged: bool
+
+
+def _known(
+    model: KernelModel, X_known: Matrix, scores: Array, X: Any, finish: Callable[..., Array]
+) -> Array:
+    """Predict from the scores that the fit left on the held-out rows, if those are asked for."""
+    if X is X_known:
+        return finish(scores, np.dtype(np.float64))
+    return KernelModel._predict(model, X, finish)
+
+
+class _Fold:
+    """Collects one fold's trials. `model` has what the fold's models share."""
+
+    def __init__(
+        self, search: "Folds", table: LocalTable, test: Array, X_test: Matrix, gamma: Any
+    ) -> None:
+        self.search, self.table, self.test, self.X_test = search, table, test, X_test
+        self.model = model = copy.copy(search.template)
+        ((self.targets, loss, _),) = model._problems(table)
+        self.settings = replace(search.settings, loss=loss)
+        self.recipe: Recipe = make_recipe(model, gamma, table, model._rowwise)
+        model.gamma, model._recipe, model.gamma_ = gamma, self.recipe, gamma_of(self.recipe)
+        model.n_features_in_ = table.n_features
+        self.observer = Observer()
+        self.trials: list[Trial] = []
+
+    def report(self, penalties: Sequence[float], solution: Solution, scores: Array | None) -> None:
+        """Score the next solution of the path, whose `scores` on all rows may be known."""
+        search, start, model = self.search, time.perf_counter(), copy.copy(self.model)
+        targets: Targets = self.targets
+        setattr(model, search.penalty, penalties[len(self.trials)])
+        model._store([(targets, targets.decode(solution.model))], self.table)
+        model.objective_, model.dual_gap_ = np.multiply(
+            [solution.objective, solution.gap], targets.scale**2
+        )
+        model.n_iter_, self.observer.n_iter = self.observer.n_iter, 0
+        if scores is not None:
+            known = targets.decode_scores(scores[:, self.test])
+            model.__dict__["_predict"] = partial(_known, copy.copy(model), self.X_test, known)
+        score = search.score(model, self.X_test, self.test)
+        converged = solution.gap <= self.settings.tol * solution.objective
+        converged = converged and model.n_iter_ < self.settings.max_iter
+        now = time.perf_counter()
+        # Folds run in step, so each trial is charged the time since the last one of any fold.
+        self.trials.append(Trial(score, start - search.clock, now - start, converged))
+        search.clock = now
+        search.on_trial()
+
+
+@dataclass
+class Folds:
+    """The data of a search, its splits and its scorer."""
+
+    #: An unfitted estimator with every other parameter set, and the name of its penalty.
+    template: KernelModel
+    penalty: str
+    table: LocalTable
+    splits: list[Split]
+    settings: Settings
+    scorer: Callable[..., float]
+    weighted: bool
+    #: Whether several gammas will be tried here, so that distances are worth keeping.
+    varied: bool = False
+    on_trial: Callable[[], object] = tuple
+    clock: float = 0.0
+    _work: Workspace | None = None
+
+    def score(self, model: KernelModel, X: Matrix, test: Array) -> float:
+        y = self.table.y[test]
+        if self.weighted:
+            try:
+                return float(self.scorer(model, X, y, sample_weight=self.table.weight[test]))
+            except TypeError as error:
+                if "sample_weight" not in str(error):
+                    raise
+            warnings.warn("The scorer takes no sample_weight, so scores ignore it.", stacklevel=2)
+            self.weighted = False
+        return float(self.scorer(model, X, y))
+
+    def evaluate(self, gamma: Any, penalties: Sequence[float]) -> list[list[Trial]]:
+        """Return each fold's trials along `penalties`, which run from strong to weak."""
+        template, self.clock = self.template, time.perf_counter()
+        Cs = [value if self.penalty == "C" else 1 / value for value in penalties]
+        with own_cores():
+            recipe = make_recipe(template, gamma, self.table, template._rowwise)
+            # "scale" and landmarks depend on the fold's rows, so then no kernel matrix is common.
+            own_gamma = isinstance(gamma, str) and gamma == "scale" and gamma_of(recipe) is not None
+            if own_gamma or template.n_components is not None or uses_features(recipe, self.table):
+                self._work = None
+                return [self._alone(split, gamma, penalties, Cs) for split in self.splits]
+            return self._together(recipe, gamma, penalties, Cs)
+
+    def _alone(
+        self, split: Split, gamma: Any, penalties: Sequence[float], Cs: list[float]
+    ) -> list[Trial]:
+        (rows, test), whole = split, self.table
+        X = whole.X[:, rows] if self.template.__sklearn_tags__().input_tags.pairwise else whole.X
+        table = LocalTable(X[rows], whole.y[rows], whole.weight[rows])
+        fold = _Fold(self, table, test, X[test], gamma)
+        landmarks = fold.model._landmarks(table)
+        copied = whole.n_rows * whole.row_width * whole.X.dtype.itemsize
+        require(copied, fold.settings.memory)
+        settings = replace(fold.settings, memory=fold.settings.memory - copied)
+        report = partial(fold.report, penalties, scores=None)
+        train(
+            table, fold.targets, fold.recipe, landmarks, Cs, settings, fold.observer, None, report
+        )
+        return fold.trials
+
+    def _together(
+        self, recipe: Recipe, gamma: Any, penalties: Sequence[float], Cs: list[float]
+    ) -> list[list[Trial]]:
+        """Fit every fold on all rows, with no weight on its held-out ones, and share the passes."""
+        whole, trials = self.table, []
+        kernel, X = kernel_and_rows(recipe, whole)
+        if self._work is None:
+            k = copy.copy(self.template)._problems(whole)[0][0].n_scores
+            held_out = (
+                max(len(test) for _, test in self.splits) * whole.row_width * X.dtype.itemsize
+            )
+            each = least_exact(whole.n_rows, k, 8 * whole.row_width) + held_out
+            n_tasks = min(
+                len(self.splits), _MOST_FOLDS, int(self.settings.memory / (4 * each)) or 1
+            )
+            memory = self.settings.memory - n_tasks * held_out
+            self._work = Workspace(kernel, X, k, memory, n_tasks, self.varied)
+        work = self._work
+        work.kernel = kernel
+        for some in spans(len(self.splits), work.n_tasks):
+            folds, tasks = [], []
+            for rows, test in self.splits[some]:
+                weight = whole.weight * np.bincount(rows, minlength=whole.n_rows)
+                fold = _Fold(self, replace(whole, weight=weight), test, whole.X[test], gamma)
+                path = [C * fold.targets.weight_scale for C in Cs]
+                data, report = fold.targets(whole.y, weight), partial(fold.report, penalties)
+                folds.append(fold)
+                tasks.append(Task(*data, path, fold.settings, fold.observer, report, trial=True))
+            solve_exact(work, tasks)
+            trials += [fold.trials for fold in folds]
+        return trials

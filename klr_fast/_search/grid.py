@@ -1,0 +1,118 @@
+"""The cells of a search: scoring them, in parallel if asked, and reporting them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from joblib import effective_n_jobs
+from scipy.stats import rankdata
+from sklearn.utils.parallel import Parallel, delayed
+from tqdm.auto import tqdm
+
+from klr_fast._search.folds import Folds, Trial
+from klr_fast._search.walk import Walk
+from klr_fast._slicing import spans
+
+
+class Grid:
+    """Cells are (i, j), steps of the penalty and of gamma: positions in the lists if given, else on
+    the walk's lattice, where j = 0 is `base_gamma`."""
+
+    def __init__(
+        self,
+        folds: Folds,
+        penalties: Sequence[float] | None,
+        gammas: Sequence[Any] | None,
+        base_gamma: float,
+        n_jobs: int | None,
+        verbose: bool,
+    ) -> None:
+        self.folds, self.penalties, self.gammas = folds, penalties, gammas
+        self.base_gamma, self.n_jobs, self.verbose = base_gamma, n_jobs, verbose
+        self.sign = 1 if folds.penalty == "C" else -1
+        self.trials: dict[tuple[int, int], list[Trial]] = {}
+        self._bar: Any = None
+
+    def penalty(self, i: int) -> float:
+        return 10 ** (self.sign * i / 4) if self.penalties is None else self.penalties[i]
+
+    def gamma(self, j: int) -> Any:
+        return self.base_gamma * 2.0**j if self.gammas is None else self.gammas[j]
+
+    def search(self) -> None:
+        fixed = None if self.penalties is None else list(range(len(self.penalties)))
+        walk, centre = Walk(self._evaluate, fixed), 4  # C=10, or alpha=0.1
+        with tqdm(total=0, desc="search", unit="fit", disable=not self.verbose) as self._bar:
+            if self.gammas is None:
+                walk.gammas(centre)
+            else:
+                walk.columns(dict.fromkeys(range(len(self.gammas)), centre))
+            walk.refine()
+
+    def _evaluate(self, wanted: dict[int, list[int]]) -> dict[int, dict[int, float]]:
+        paths = {
+            j: sorted(new, key=lambda i: self.sign * self.penalty(i))
+            for j, steps in wanted.items()
+            if (new := [i for i in steps if (i, j) not in self.trials])
+        }
+        self._bar.total += len(self.folds.splits) * sum(map(len, paths.values()))
+        self._run(paths)
+        scores: dict[int, dict[int, float]] = {}
+        for (i, j), trials in self.trials.items():
+            mean = float(np.mean([trial.score for trial in trials]))
+            scores.setdefault(j, {})[i] = -np.inf if np.isnan(mean) else mean
+        return scores
+
+    def _run(self, paths: dict[int, list[int]]) -> None:
+        folds, n_workers = self.folds, effective_n_jobs(self.n_jobs)
+        jobs = [(j, folds) for j in paths]
+        if n_workers == 1:
+            folds.on_trial = self._bar.update
+            results = (folds.evaluate(*self._cells(j, paths)) for j in paths)
+        else:
+            # A gamma's folds stay together, to share passes, unless workers would stand idle.
+            settings = replace(folds.settings, memory=folds.settings.memory / n_workers)
+            n_splits = len(folds.splits)
+            jobs = [
+                (j, replace(folds, splits=folds.splits[some], settings=settings, varied=False))
+                for j in paths
+                for some in spans(n_splits, np.ceil(n_splits * len(paths) / n_workers))
+            ]
+            parallel = Parallel(self.n_jobs, return_as="generator" if self.verbose else "list")
+            results = parallel(delayed(part.evaluate)(*self._cells(j, paths)) for j, part in jobs)
+        for (j, _), by_fold in zip(jobs, results, strict=True):
+            for i, trials in zip(paths[j], zip(*by_fold, strict=True), strict=True):
+                self.trials.setdefault((i, j), []).extend(trials)
+                self._bar.update(len(trials) * (n_workers > 1))
+
+    def _cells(self, j: int, paths: dict[int, list[int]]) -> tuple[Any, list[float]]:
+        return self.gamma(j), [self.penalty(i) for i in paths[j]]
+
+    def results(self, with_gamma: bool) -> dict[str, Any]:
+        """Return `cv_results_`, with the keys and the order of GridSearchCV's."""
+        way = self.sign if self.penalties is None else 1
+        cells = sorted(self.trials, key=lambda cell: (way * cell[0], cell[1]))
+        results: dict[str, Any] = {}
+
+        def summarise(field: str, name: str) -> None:
+            values = np.array([[getattr(t, field) for t in self.trials[cell]] for cell in cells])
+            if field == "score":
+                results.update({f"split{s}_{name}": column for s, column in enumerate(values.T)})
+            results[f"mean_{name}"], results[f"std_{name}"] = values.mean(1), values.std(1)
+
+        summarise("fit_time", "fit_time")
+        summarise("score_time", "score_time")
+        columns = {self.folds.penalty: [self.penalty(i) for i, _ in cells]}
+        if with_gamma:
+            columns["gamma"] = [self.gamma(j) for _, j in cells]
+        for name, values in columns.items():
+            numeric = all(isinstance(value, int | float) for value in values)
+            column = np.fromiter(values, float if numeric else object)
+            results[f"param_{name}"] = np.ma.MaskedArray(column, mask=False)
+        rows = zip(*columns.values(), strict=True)
+        results["params"] = [dict(zip(columns, row, strict=True)) for row in rows]
+        summarise("score", "test_score")
+        means = np.nan_to_num(results["mean_test_score"], nan=-np.inf)
+        results["rank_test_score"] = rankdata(-means, method="min").astype(np.int32)
+        return results

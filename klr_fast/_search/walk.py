@@ -1,0 +1,77 @@
+"""Finding a good penalty and gamma when no grid is given.
+
+The search moves on a lattice: step i weakens the penalty by 10^(1/4), and step j doubles gamma.
+Good cells lie along a ridge, where a narrower kernel wants a stronger penalty, so the walk takes a
+gamma, finds its best penalty near the neighbour's, and goes on while that improves.
+"""
+
+from collections.abc import Callable
+
+#: Scores the cells {j: [i, ...]} that it has not seen, and returns all scores so far by j and i.
+Evaluate = Callable[[dict[int, list[int]]], dict[int, dict[int, float]]]
+
+# From C = 1e-5 to 1e7, and gamma within a factor of 4,096 of "scale".
+_I_RANGE, _J_RANGE = range(-20, 29), range(-12, 13)
+# A smaller relative gain is not worth another step: cross-validation cannot resolve it.
+_GAIN = 1e-3
+
+
+def _better(score: float, other: float) -> bool:
+    return score > other + _GAIN * min(abs(other), abs(1 - other))
+
+
+def _best(scores: dict[int, float]) -> int:
+    """The best step; among equals, the strongest penalty."""
+    return max(sorted(scores), key=scores.__getitem__)
+
+
+class Walk:
+    """`fixed` lists the steps i to try at every gamma; without it they are searched too."""
+
+    def __init__(self, evaluate: Evaluate, fixed: list[int] | None) -> None:
+        self.evaluate, self.fixed = evaluate, fixed
+        self.scores: dict[int, dict[int, float]] = {}
+
+    def _top(self, j: int) -> float:
+        return max(self.scores[j].values())
+
+    def columns(self, centres: dict[int, int]) -> None:
+        """Find the best penalty for each gamma, starting around its centre."""
+        wanted = {j: self.fixed or [i - 2, i, i + 2] for j, i in centres.items()}
+        while wanted:
+            self.scores = self.evaluate(wanted)
+            wanted = {} if self.fixed else {j: more for j in wanted if (more := self._beyond(j))}
+
+    def _beyond(self, j: int) -> list[int]:
+        """The next steps past an edge of a column, if its best cell lies there."""
+        scores = self.scores[j]
+        best = _best(scores)
+        for way in (2, -2):
+            if best + way not in scores and _better(scores[best], scores[best - way]):
+                return [i for i in (best + way, best + 2 * way) if i in _I_RANGE]
+        return []
+
+    def _step_to(self, targets: list[int], start: int) -> None:
+        i = _best(self.scores[start])
+        # Along the ridge, doubling gamma about halves C. The centres stay even.
+        centres = {j: min(26, max(-18, (i - j + start + 1) // 2 * 2)) for j in targets}
+        self.columns({j: centre for j, centre in centres.items() if j in _J_RANGE})
+
+    def gammas(self, centre: int) -> None:
+        """Search gamma in steps of four, then of two."""
+        self.columns({0: centre})
+        self._step_to([-2, 2], 0)
+        way = 2 if self._top(2) > self._top(-2) else -2
+        j = way
+        while j + way in _J_RANGE and _better(self._top(j), self._top(j - way)):
+            self._step_to([j + way], j)
+            j += way
+        best = max(self.scores, key=self._top)
+        self._step_to([best - 1, best + 1], best)
+
+    def refine(self) -> None:
+        """Try the half steps of the penalty around the best cell."""
+        if not self.fixed:
+            j = max(self.scores, key=self._top)
+            i = _best(self.scores[j])
+            self.evaluate({j: [i - 1, i + 1]})

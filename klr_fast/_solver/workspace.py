@@ -1,0 +1,94 @@
+"""The rows of an exact fit and their kernel matrix, in the precision that it needs."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from klr_fast._kernels.base import FLOAT32, FLOAT64, Kernel
+from klr_fast._kernels.compiled import CompiledKernel
+from klr_fast._slicing import row_width
+from klr_fast._solver.allowance import plan_exact
+from klr_fast._solver.kernel_matrix import KernelMatrix, stored_bytes
+from klr_fast._solver.problem import Expansion
+from klr_fast._typing import Array, Matrix
+
+# Smaller problems are too quick for float32 to matter.
+_FLOAT32_ROWS = 2000
+# Exponentials below these add nothing, and their products would be slow, subnormal numbers.
+_CUTOFF = {FLOAT32: -25.0, FLOAT64: -100.0}
+
+
+class Workspace:
+    """Serves `n_tasks` fits with k scores each. If `varied`, other gammas will follow."""
+
+    points: Matrix
+    matrix: KernelMatrix
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        X: Matrix,
+        k: int,
+        memory: float,
+        n_tasks: int = 1,
+        varied: bool = False,
+    ) -> None:
+        self.kernel, self.X, self.n = kernel, X, X.shape[0]
+        self.k, self.memory, self.n_tasks, self.varied = k, memory, n_tasks, varied
+        self._ready: tuple[Kernel, np.dtype] | None = None
+        self._distances: KernelMatrix | None = None
+
+    @property
+    def can_round(self) -> bool:
+        """Whether float32 is worth a try."""
+        kernel = self.kernel
+        if not isinstance(kernel, CompiledKernel) or sparse.issparse(self.X):
+            return False
+        return kernel.stationary and self.n >= _FLOAT32_ROWS and 1e-25 < kernel.spec.gamma < 1e25
+
+    def use(self, dtype: np.dtype) -> None:
+        """Set up for the current kernel, or raise MemoryError if a fit cannot start."""
+        if self._ready and self._ready[0] is self.kernel and self._ready[1] == dtype:
+            return
+        if self._ready:
+            del self.matrix, self.points
+            self._ready = None
+        kernel, X, plain = self.kernel, self.X, self.kernel
+        if isinstance(kernel, CompiledKernel):
+            plain = CompiledKernel(kernel.spec._replace(cutoff=_CUTOFF[dtype]))
+            # Centring saves float32's digits, and keeps many features on the BLAS path.
+            wanted = dtype == FLOAT32 or kernel.scale is not None or X.shape[1] > 16
+            if wanted and kernel.stationary and not sparse.issparse(X):
+                kernel = replace(kernel, origin=np.median(X[:: self.n // 64 + 1] * 1.0, axis=0))
+        row_bytes = row_width(X) * (12 if sparse.issparse(X) else dtype.itemsize)
+        copy_bytes = 0 if kernel.is_ready(X, dtype) else self.n * row_bytes
+        one = stored_bytes(plain, X, dtype)
+        self.allowance = plan_exact(
+            self.memory,
+            self.n,
+            self.k,
+            row_bytes,
+            copy_bytes,
+            one * (1 + self.varied),
+            self.n_tasks,
+        )
+        n_bytes = self.allowance.matrix_bytes
+        share = self.varied and 0 < 2 * one <= n_bytes
+        if not (share and isinstance(kernel, CompiledKernel) and kernel.scale is None):
+            share, self._distances = False, None
+        elif self._distances is not None and self._distances.dtype != dtype:
+            self._distances = None
+        with np.errstate(over="ignore"):
+            self.plain, self.points, self.dtype = plain, kernel.points(X, dtype), dtype
+        if share and self._distances is None:
+            assert isinstance(plain, CompiledKernel)
+            bare = CompiledKernel(plain.spec._replace(formula="identity"))
+            self._distances = KernelMatrix(bare, self.points, dtype, one)
+        self.matrix = KernelMatrix(plain, self.points, dtype, n_bytes, self._distances)
+        self._ready = self.kernel, dtype
+
+    def values(self, model: Expansion, rows: Array | slice) -> Array:
+        """Return a model's scores at some training rows, less the intercept, in float64."""
+        X = self.X[rows]
+        return self.kernel.near(X, model.centres).expand(X, model.centres, model.coef)
