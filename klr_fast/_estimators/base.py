@@ -1,4 +1,4 @@
-"""What all estimators share: the course of a fit, prediction in blocks, and the stored format."""
+"""What all estimators share: the course of a fit."""
 
 import copy
 import math
@@ -11,10 +11,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state, check_scalar
-from sklearn.utils.validation import check_is_fitted, check_X_y, validate_data
+from sklearn.utils.validation import check_X_y, validate_data
 
 from klr_fast._checks import (
     ROWS,
@@ -22,57 +21,19 @@ from klr_fast._checks import (
     check_rows,
     check_weights,
     is_dask,
-    result_dtype,
     tidy,
 )
 from klr_fast._estimators.monitor import Monitor
-from klr_fast._estimators.recipe import Recipe, build_kernel, gamma_of, make_recipe
+from klr_fast._estimators.predictor import Predictor
+from klr_fast._estimators.recipe import gamma_of, make_recipe
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._estimators.training import train
-from klr_fast._kernels.base import check_finite
 from klr_fast._losses import Loss
-from klr_fast._memory import parse_size, require, scratch_bytes
+from klr_fast._memory import parse_size
 from klr_fast._primitives import own_cores
-from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans, take
 from klr_fast._solver.problem import Expansion, Settings, Solution
 from klr_fast._typing import Array, Matrix
-
-#: The version of what a pickle holds. Raise it with any change to that, and migrate older states
-#: in `__setstate__`.
-FORMAT_VERSION = 1
-
-
-class Stored(BaseEstimator):
-    """An estimator whose pickles carry a format version, and whose fits replace it whole."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "_format_version": FORMAT_VERSION}
-        # The state holds nothing of scikit-learn's, so a change of its version is no cause to warn.
-        state.pop("_sklearn_version", None)
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        version = state.pop("_format_version", None)
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"This model is stored in format {version}, but this klr_fast reads format "
-                f"{FORMAT_VERSION}. Upgrade klr_fast."
-            )
-        self.__dict__.update(state)
-
-    def _keep(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments, given its `locals()`."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
-
-    def _blank(self) -> Self:
-        """A copy without the results of any fit. Fitting that leaves this one usable meanwhile."""
-        blank = copy.copy(self)
-        for name in vars(self):
-            if name.endswith("_") and not name.startswith("__"):
-                delattr(blank, name)
-        return blank
 
 
 def _check_part(checks: dict[str, Any], X: Any, y: Any, weight: Any) -> tuple[Matrix, Array, Array]:
@@ -80,14 +41,13 @@ def _check_part(checks: dict[str, Any], X: Any, y: Any, weight: Any) -> tuple[Ma
     return tidy(X), y, check_weights(weight, len(y))
 
 
-class KernelModel(Stored):
-    """Scores K(x, X_fit_) @ dual_coef_.T + intercept_. Subclasses supply loss and targets."""
+class KernelModel(Predictor):
+    """Fits a kernel model. Subclasses supply loss and targets."""
 
     kernel: Any
     gamma: Any
     fit_intercept: bool
     n_components: Any
-    max_memory: Any
     tol: float
     max_iter: int
     warm_start: bool
@@ -100,8 +60,6 @@ class KernelModel(Stored):
     _metrics: tuple[str, ...]
     #: How to strengthen the penalty.
     _advice: str
-    _coef: Array
-    intercept_: Any
 
     def _problems(self, table: Table) -> list[tuple[Targets, Loss, float]]:
         """Check the targets, and return each problem to solve with its loss and its C."""
@@ -115,18 +73,11 @@ class KernelModel(Stored):
         """Set the attributes of the model."""
         raise NotImplementedError
 
-    def _model(self) -> Expansion:
-        """Return what `_store` stored."""
-        raise NotImplementedError
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.pairwise = isinstance(self.kernel, str) and self.kernel == "precomputed"
         return tags
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "dual_coef_")
 
     def fit(
         self,
@@ -221,7 +172,7 @@ class KernelModel(Stored):
         return landmarks
 
     def _set_kernel(self, table: Table) -> None:
-        self._recipe: Recipe = make_recipe(self, self.gamma, table, self._rowwise)
+        self._recipe = make_recipe(self, self.gamma, table, self._rowwise)
         self.gamma_ = gamma_of(self._recipe)
 
     def _settings(self, loss: Loss, table: Table) -> Settings:
@@ -340,49 +291,3 @@ class KernelModel(Stored):
             )
             if dense and np.may_share_memory(self.X_fit_, given):
                 self.X_fit_ = self.X_fit_.copy()
-
-    @property
-    def coef_(self) -> Array:
-        """The weights of the features, for the linear kernel only."""
-        if getattr(self, "_recipe", (None,))[0] != "linear":
-            raise AttributeError("coef_ exists only after a fit with the linear kernel.")
-        return self._coef
-
-    def _scores(self, X: Matrix) -> Array:
-        """Return the (k, n) scores of checked rows."""
-        model = self._model()
-        if self._recipe[0] == "linear":
-            values = (X @ np.atleast_2d(self._coef).T).T
-        elif self._recipe[0] == "precomputed":
-            values = (X[:, model.centres[:, 0]] @ model.coef.T).T
-        else:
-            kernel = build_kernel(self._recipe).near(X, model.centres)
-            values = kernel.expand(X, model.centres, model.coef)
-        return check_finite(values + model.intercept[:, None])
-
-    def _predict(self, X: Any, finish: Callable[[Array, np.dtype], Array]) -> Any:
-        """Apply `finish` to the (k, n) scores and the result's dtype, a block of rows at a time."""
-        check_is_fitted(self)
-        k = len(np.atleast_1d(self.intercept_))
-        if is_dask(X):
-            from klr_fast._estimators.dask_data import map_rows, whole_rows
-
-            X = whole_rows(X)
-            validate_data(self, np.empty((0, X.shape[1])), reset=False, skip_check_array=True)
-            # The copy keeps the lazy result true to this fit, whatever becomes of the estimator.
-            function = partial(KernelModel._predict, copy.copy(self), finish=finish)
-            return map_rows(function, X, finish(np.zeros((k, 1)), result_dtype(X)))
-        X = tidy(validate_data(self, X, reset=False, **ROWS))
-        n, dtype = X.shape[0], result_dtype(X)
-        if limit := parse_size(self.max_memory):
-            require(scratch_bytes((n + self.X_fit_.shape[0]) * max(row_width(X), 256)), limit)
-        by_matrix = self._recipe[0] in ("linear", "precomputed")
-        step = CHUNK_ENTRIES / max(4 * k, row_width(X) if by_matrix else 1)
-        out = None
-        with own_cores(), np.errstate(over="ignore", invalid="ignore"):
-            for rows in spans(n, step):
-                part = finish(self._scores(take(X, rows)), dtype)
-                if out is None:
-                    out = np.empty((n, *part.shape[1:]), part.dtype)
-                out[rows] = part
-        return out
