@@ -2,7 +2,8 @@
 
 cdef extern from *:
     """
-    #if (defined(__x86_64__) || defined(_M_X64)) && defined(_MSC_VER)
+    /* setup.py sets KLR_X86 if it builds the AVX2 and AVX-512 modules. */
+    #if KLR_X86 && defined(_MSC_VER)
     #include <intrin.h>
     static int klr_has(int leaf, int word, unsigned bits, unsigned state) {
         int info[4];
@@ -15,7 +16,7 @@ cdef extern from *:
     }
     #define KLR_AVX2 (klr_has(1, 2, 1u << 12, 0x6) && klr_has(7, 1, 0x128u, 0x6))
     #define KLR_AVX512 klr_has(7, 1, 0xD0030000u, 0xE6)
-    #elif defined(__x86_64__)
+    #elif KLR_X86
     #define KLR_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     #define KLR_AVX512 (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") \\
         && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))

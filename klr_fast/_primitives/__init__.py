@@ -7,6 +7,7 @@ by side. Coefficients are (k, r) and values on rows are (k, n), a row for each s
 
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
@@ -23,8 +24,17 @@ try:
 except ImportError as error:
     raise ImportError(
         "klr_fast's compiled modules are missing or do not load. In a checkout, build them with "
-        "`python -m pip install -e .` (this needs a C compiler); otherwise reinstall klr_fast."
+        "`python -m pip install -e .`, or into .venv with `python run.py build` (both need a C "
+        "compiler); otherwise reinstall klr_fast."
     ) from error
+
+# pip hides the build's own warning.
+if not _baseline.openmp_version() and os.environ.get("OMP_NUM_THREADS") != "1":
+    warnings.warn(
+        "klr_fast was built without OpenMP and runs on one thread. Install libomp and build it "
+        "again, or set OMP_NUM_THREADS=1 to accept this.",
+        stacklevel=1,
+    )
 
 __all__ = ["Spec", "own_cores"]
 

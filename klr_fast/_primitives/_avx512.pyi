@@ -1,0 +1,1 @@
+from klr_fast._primitives._baseline import *  # noqa: F403
