@@ -4,6 +4,12 @@ import math
 from dataclasses import dataclass
 
 from klr_fast._memory import require, scratch_bytes
+from klr_fast._slicing import CHUNK_ENTRIES
+
+# Landmarks are chosen among a sample of the rows, which keeps that step's cost independent of n.
+_ROWS_PER_LANDMARK, _LEAST_SAMPLE = 6, 4000
+# Pivots that every exact fit may have.
+_LEAST_PIVOTS = 320
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,25 @@ def _hessian_size(k: int, n_bytes: float) -> int:
     return max(1, min(int(math.sqrt(n_bytes / (4 * 8 * k))), 8192))
 
 
+def _scratch(n: int, width: float, n_gathered: int) -> float:
+    """Temporary blocks: for rows of this width, or for gathered values on a huge-page boundary."""
+    return max(scratch_bytes(2 * n * max(width, 256)), 8 * n_gathered + min(8 * n_gathered, 6e6))
+
+
+def _gathered(n: int, n_functions: int) -> int:
+    """Values of the basis that the preconditioner gathers at a time."""
+    return min(4 * CHUNK_ENTRIES, n * n_functions)
+
+
+def least_shared(n: int, row_bytes: float, copy_bytes: float) -> float:
+    """The memory that exact fits on the same rows need together."""
+    return copy_bytes + _scratch(n, max(n, row_bytes), _gathered(n, min(n, _LEAST_PIVOTS)))
+
+
 def least_exact(n: int, k: int, row_bytes: float) -> float:
     """The memory that one exact fit needs for itself."""
-    return n * _row_bytes(k) + (4 * k + 4) * 24 * n + _pivot_bytes(k, row_bytes, min(n, 320))
+    pivots = _pivot_bytes(k, row_bytes, min(n, _LEAST_PIVOTS))
+    return n * _row_bytes(k) + (4 * k + 4) * 24 * n + pivots
 
 
 def plan_exact(
@@ -47,14 +69,12 @@ def plan_exact(
     n_fits: int,
 ) -> Allowance:
     """Divide `limit` among exact fits that could share `matrix_bytes` of stored kernel values."""
-    least = (
-        copy_bytes + scratch_bytes(n * max(n, row_bytes)) + n_fits * least_exact(n, k, row_bytes)
-    )
+    least = least_shared(n, row_bytes, copy_bytes) + n_fits * least_exact(n, k, row_bytes)
     require(least, limit, ", or set n_components")
     spare = limit - least
     # The bases come first, but rarely need more than 2,000 functions.
     for_bases = min(spare, max(spare - matrix_bytes, 0.3 * spare, n_fits * 8 * n * 2000))
-    each, least_pivots = for_bases / n_fits, min(n, 320)
+    each, least_pivots = for_bases / n_fits, min(n, _LEAST_PIVOTS)
     return Allowance(
         panel_bytes=0.5 * each,
         matrix_bytes=spare - for_bases,
@@ -71,14 +91,32 @@ def _largest_pivots(k: int, row_bytes: float, n_bytes: float, n_have: int) -> in
     return int(math.sqrt(linear**2 + n_bytes / 32) - linear)
 
 
+def n_candidates(n: int, n_landmarks: int) -> int:
+    """How many of n rows the landmarks are chosen among."""
+    return min(n, max(_ROWS_PER_LANDMARK * n_landmarks, _LEAST_SAMPLE))
+
+
 def selection_bytes(n_sampled: int, n_landmarks: int, row_bytes: float) -> float:
     """The memory that choosing landmarks among `n_sampled` rows takes."""
     return 1.3 * n_sampled * (8 * n_landmarks + row_bytes) + _pivot_bytes(1, row_bytes, n_landmarks)
 
 
+def least_fixed(n: int, k: int, width: int, setup_bytes: float) -> float:
+    """The memory for a fit in a fixed basis whose values are all recomputed."""
+    scratch = _scratch(n, width, 2 * _gathered(n, width))  # the gathered rows are copied once
+    return setup_bytes + scratch + n * _row_bytes(k) * 0.6 + width * 8 * 60 * k
+
+
+def least_landmarks(n: int, k: int, count: int, given: bool, row_bytes: float) -> float:
+    """The memory to orthonormalise `count` landmarks, given or chosen, and then to fit."""
+    choosing = selection_bytes(count if given else n_candidates(n, count), count, row_bytes)
+    fitting = least_fixed(n, k, count, count * (16 * count + 2 * row_bytes))
+    return max(8 * n * (k + 2) + scratch_bytes(n * count) + choosing, fitting)
+
+
 def plan_fixed(limit: float, n: int, k: int, width: int, setup_bytes: float = 0) -> Allowance:
     """Divide `limit` for a fixed basis of `width` functions that takes `setup_bytes` to hold."""
-    least = setup_bytes + scratch_bytes(n * width) + n * _row_bytes(k) * 0.6 + width * 8 * 60 * k
+    least = least_fixed(n, k, width, setup_bytes)
     require(least, limit)
     spare = limit - least
     for_hessians = min(0.5 * spare, 4 * 8 * k * (width + 2) ** 2)
