@@ -18,8 +18,10 @@ from klr_fast._estimators.docs import with_shared_docs
 from klr_fast._estimators.recipe import gamma_of, make_recipe
 from klr_fast._estimators.ridge import KernelRidge, RidgeModel, check_alpha
 from klr_fast._estimators.table import LocalTable
-from klr_fast._search.folds import Folds
+from klr_fast._estimators.training import kernel_and_rows
+from klr_fast._search.folds import Folds, Split
 from klr_fast._search.grid import Grid
+from klr_fast._search.start import typical_C, typical_gamma
 
 
 def _as_list(values: Any, name: str) -> list[Any] | None:
@@ -74,22 +76,7 @@ class Search(KernelModel):
         best = self._plain(**{name: getattr(self, name) for name in shared})
         best._check_params()
         fresh = self._blank()
-        table = fresh._read(X, y, sample_weight)
-        assert isinstance(table, LocalTable)
-        # One seed for every fit, so that cells differ by their parameters alone.
-        settings = best._settings(best._blank()._problems(table)[0][1], table)
-        best.random_state, best.verbose = settings.seed, 0
-        splits = list(
-            check_cv(self.cv, table.y, classifier=is_classifier(self)).split(
-                table.X, table.y, groups
-            )
-        )
-        if not splits:
-            raise ValueError("cv gave no splits. Is it a generator that has been used up?")
-        rows = np.arange(table.n_rows)
-        splits = [(rows[train], rows[test]) for train, test in splits]
-        scorer, weighted = self._scorer(best, table), sample_weight is not None
-        fresh._search(Folds(best, self._penalty, table, splits, settings, scorer, weighted))
+        fresh._search(fresh._folds(best, X, y, sample_weight, groups))
         best.set_params(**fresh.best_params_).fit(X, y, sample_weight)
         fitted = vars(best).keys() - best.get_params(deep=False).keys()
         fresh.__dict__.update({name: getattr(best, name) for name in fitted})
@@ -97,6 +84,25 @@ class Search(KernelModel):
         setattr(fresh, f"{self._penalty}_", fresh.best_params_[self._penalty])
         self.__dict__ = fresh.__dict__
         return self
+
+    def _folds(self, plain: KernelModel, X: Any, y: Any, weight: Any, groups: Any) -> Folds:
+        table = self._read(X, y, weight)
+        assert isinstance(table, LocalTable)
+        # One seed for every fit, so that cells differ by their parameters alone.
+        settings = plain._settings(plain._blank()._problems(table)[0][1], table)
+        plain.random_state = settings.seed
+        splits, scorer = self._splits(table, groups), self._scorer(plain, table)
+        return Folds(plain, self._penalty, table, splits, settings, scorer, weight is not None)
+
+    def _splits(self, table: LocalTable, groups: Any) -> list[Split]:
+        splitter = check_cv(self.cv, table.y, classifier=is_classifier(self))
+        rows = np.arange(table.n_rows)
+        splits = [(rows[a], rows[b]) for a, b in splitter.split(table.X, table.y, groups)]
+        if not splits:
+            raise ValueError("cv gave no splits. Is it a generator that has been used up?")
+        if not all(table.weight[part].any() for split in splits for part in split):
+            raise ValueError("cv gave a training or test set that has no rows with weight.")
+        return splits
 
     def _scorer(self, plain: KernelModel, table: LocalTable) -> Callable[..., float]:
         if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
@@ -122,15 +128,22 @@ class Search(KernelModel):
     def _search(self, folds: Folds) -> None:
         penalties, gammas = self._penalties(), _as_list(self.gammas, "gammas")
         plain, table = folds.template, folds.table
-        recipes = [make_recipe(plain, g, table, self._rowwise) for g in gammas or ["scale"]]
-        base = gamma_of(recipes[0])
-        if base is None:
-            gammas = ["scale"]  # this kernel has none
+        recipes = [(g, make_recipe(plain, g, table, self._rowwise)) for g in gammas or ["auto"]]
+        recipe, seed = recipes[0][1], folds.settings.seed
+        kernel_and_rows(recipe, table)  # checks the shape of a precomputed matrix
+        has_gamma = gamma_of(recipe) is not None
+        if not has_gamma:
+            gammas = ["auto"]
         folds.varied = gammas is None or len(gammas) > 1
-        base_gamma = base if isinstance(base, float) else 1.0
-        grid = Grid(folds, penalties, gammas, base_gamma, self.n_jobs, bool(self.verbose))
-        grid.search()
-        results = self.cv_results_ = grid.results(with_gamma=base is not None)
+        folds.plan(recipes)
+        origin = (
+            1.0 if penalties else typical_C(recipe, table, seed),
+            1.0 if gammas else typical_gamma(recipe[0], table, seed),
+        )
+        grid = Grid(folds, penalties, gammas, origin, self.n_jobs, bool(self.verbose))
+        scoring = self.scoring or ("neg_log_loss" if is_classifier(self) else "r2")
+        grid.search(up_to_one=isinstance(scoring, str) and not scoring.startswith("neg_"))
+        results = self.cv_results_ = grid.results(has_gamma)
         if np.isnan(results["mean_test_score"]).all():
             raise ValueError("Every score is NaN. Use larger test folds, or another scoring.")
         self.best_index_ = int(results["rank_test_score"].argmin())

@@ -1,11 +1,12 @@
 """The cells of a search: scoring them, in parallel if asked, and reporting them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from joblib import effective_n_jobs
+from joblib.parallel import effective_n_jobs, get_active_backend
 from scipy.stats import rankdata
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm.auto import tqdm
@@ -17,32 +18,34 @@ from klr_fast._slicing import spans
 
 class Grid:
     """Cells are (i, j), steps of the penalty and of gamma: positions in the lists if given, else on
-    the walk's lattice, where j = 0 is `base_gamma`."""
+    the walk's lattice, where (0, 0) is `origin`, a C and a gamma."""
 
     def __init__(
         self,
         folds: Folds,
         penalties: Sequence[float] | None,
         gammas: Sequence[Any] | None,
-        base_gamma: float,
+        origin: tuple[float, float],
         n_jobs: int | None,
         verbose: bool,
     ) -> None:
         self.folds, self.penalties, self.gammas = folds, penalties, gammas
-        self.base_gamma, self.n_jobs, self.verbose = base_gamma, n_jobs, verbose
+        self.origin, self.n_jobs, self.verbose = origin, n_jobs, verbose
         self.sign = 1 if folds.penalty == "C" else -1
         self.trials: dict[tuple[int, int], list[Trial]] = {}
         self._bar: Any = None
 
     def penalty(self, i: int) -> float:
-        return 10 ** (self.sign * i / 4) if self.penalties is None else self.penalties[i]
+        if self.penalties is not None:
+            return self.penalties[i]
+        return 10 ** (self.sign * (math.log10(self.origin[0]) + i / 4))
 
     def gamma(self, j: int) -> Any:
-        return self.base_gamma * 2.0**j if self.gammas is None else self.gammas[j]
+        return self.origin[1] * 2.0**j if self.gammas is None else self.gammas[j]
 
-    def search(self) -> None:
+    def search(self, up_to_one: bool) -> None:
         fixed = None if self.penalties is None else list(range(len(self.penalties)))
-        walk, centre = Walk(self._evaluate, fixed), 4  # C=10, or alpha=0.1
+        walk, centre = Walk(self._evaluate, fixed, up_to_one), 4  # ten times the typical C
         with tqdm(total=0, desc="search", unit="fit", disable=not self.verbose) as self._bar:
             if self.gammas is None:
                 walk.gammas(centre)
@@ -65,7 +68,8 @@ class Grid:
         return scores
 
     def _run(self, paths: dict[int, list[int]]) -> None:
-        folds, n_workers = self.folds, effective_n_jobs(self.n_jobs)
+        folds = self.folds
+        n_workers = min(effective_n_jobs(self.n_jobs), int(folds.settings.memory // folds.least))
         jobs = [(j, folds) for j in paths]
         if n_workers == 1:
             folds.on_trial = self._bar.update
@@ -79,7 +83,8 @@ class Grid:
                 for j in paths
                 for some in spans(n_splits, np.ceil(n_splits * len(paths) / n_workers))
             ]
-            parallel = Parallel(self.n_jobs, return_as="generator" if self.verbose else "list")
+            as_they_come = self.verbose and get_active_backend()[0].supports_return_generator
+            parallel = Parallel(n_workers, return_as="generator" if as_they_come else "list")
             results = parallel(delayed(part.evaluate)(*self._cells(j, paths)) for j, part in jobs)
         for (j, _), by_fold in zip(jobs, results, strict=True):
             for i, trials in zip(paths[j], zip(*by_fold, strict=True), strict=True):

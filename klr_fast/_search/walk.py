@@ -5,19 +5,19 @@ Good cells lie along a ridge, where a narrower kernel wants a stronger penalty, 
 gamma, finds its best penalty near the neighbour's, and goes on while that improves.
 """
 
+import math
 from collections.abc import Callable
 
 #: Scores the cells {j: [i, ...]} that it has not seen, and returns all scores so far by j and i.
 Evaluate = Callable[[dict[int, list[int]]], dict[int, dict[int, float]]]
 
-# From C = 1e-5 to 1e7, and gamma within a factor of 4,096 of "scale".
+# From 1e-5 to 1e7 times the typical C, and within a factor of 4,096 of the typical gamma.
 _I_RANGE, _J_RANGE = range(-20, 29), range(-12, 13)
 # A smaller relative gain is not worth another step: cross-validation cannot resolve it.
 _GAIN = 1e-3
-
-
-def _better(score: float, other: float) -> bool:
-    return score > other + _GAIN * min(abs(other), abs(1 - other))
+# A kernel too wide to see the pattern scores alike at every gamma. So the walk goes on to narrower
+# ones until they are worse than the best by this much.
+_LOSS = 0.05
 
 
 def _best(scores: dict[int, float]) -> int:
@@ -26,11 +26,20 @@ def _best(scores: dict[int, float]) -> int:
 
 
 class Walk:
-    """`fixed` lists the steps i to try at every gamma; without it they are searched too."""
+    """`fixed` lists the steps i to try at every gamma; without it they are searched too.
 
-    def __init__(self, evaluate: Evaluate, fixed: list[int] | None) -> None:
-        self.evaluate, self.fixed = evaluate, fixed
+    A perfect score is taken to be 1 if scores are positive or `up_to_one`, and otherwise 0.
+    """
+
+    def __init__(self, evaluate: Evaluate, fixed: list[int] | None, up_to_one: bool) -> None:
+        self.evaluate, self.fixed, self.up_to_one = evaluate, fixed, up_to_one
         self.scores: dict[int, dict[int, float]] = {}
+
+    def _error(self, score: float) -> float:
+        return abs((self.up_to_one or score > 0) - score) if math.isfinite(score) else 0
+
+    def _better(self, score: float, other: float, by: float = _GAIN) -> bool:
+        return score > other + by * self._error(score)
 
     def _top(self, j: int) -> float:
         return max(self.scores[j].values())
@@ -46,26 +55,38 @@ class Walk:
         """The next steps past an edge of a column, if its best cell lies there."""
         scores = self.scores[j]
         best = _best(scores)
+        # Scores that count hits are level while a strong penalty leaves only the intercept.
+        if len(set(scores.values())) == 1 and self._error(scores[best]):
+            return [i for i in (max(scores) + 2, max(scores) + 4) if i in _I_RANGE]
         for way in (2, -2):
-            if best + way not in scores and _better(scores[best], scores[best - way]):
+            if best + way not in scores and self._better(scores[best], scores[best - way]):
                 return [i for i in (best + way, best + 2 * way) if i in _I_RANGE]
         return []
 
     def _step_to(self, targets: list[int], start: int) -> None:
         i = _best(self.scores[start])
         # Along the ridge, doubling gamma about halves C. The centres stay even.
-        centres = {j: min(26, max(-18, (i - j + start + 1) // 2 * 2)) for j in targets}
+        # A narrower kernel starts at a moderate C at least, or a new pattern would stay hidden.
+        centres = {
+            j: min(26, max(2 if j > start + 1 else -18, (i - j + start + 1) // 2 * 2))
+            for j in targets
+        }
         self.columns({j: centre for j, centre in centres.items() if j in _J_RANGE})
 
     def gammas(self, centre: int) -> None:
         """Search gamma in steps of four, then of two."""
         self.columns({0: centre})
         self._step_to([-2, 2], 0)
-        way = 2 if self._top(2) > self._top(-2) else -2
-        j = way
-        while j + way in _J_RANGE and _better(self._top(j), self._top(j - way)):
-            self._step_to([j + way], j)
-            j += way
+        j = -2
+        while j - 2 in _J_RANGE and self._better(self._top(j), self._top(j + 2)):
+            self._step_to([j - 2], j)
+            j -= 2
+        j = 2
+        while j + 2 in _J_RANGE and not self._better(
+            max(map(self._top, self.scores)), self._top(j), _LOSS
+        ):
+            self._step_to([j + 2], j)
+            j += 2
         best = max(self.scores, key=self._top)
         self._step_to([best - 1, best + 1], best)
 
