@@ -93,6 +93,7 @@ class GrowingBasis(Basis):
         self.noise = float(np.finfo(dtype).eps)
         self.floor = _FLOOR[dtype.itemsize]
         self._panel_bytes = 0
+        self._trace: list[tuple[int, float]] = []
         self._measure()
 
     @property
@@ -103,6 +104,16 @@ class GrowingBasis(Basis):
     def complete(self) -> bool:
         """Whether the pivots explain all that this precision can tell."""
         return self.largest_unexplained <= self.floor
+
+    @property
+    def decay(self) -> float:
+        """The power of the number of pivots by which the unexplained share has lately fallen."""
+        r, now = self._trace[-1]
+        before, then = next(item for item in reversed(self._trace) if item[0] <= r / 1.5)
+        if not (now > 0 and then > 0):
+            return 0.0
+        # From no pivots at all, the first eight or so explain little more than a constant would.
+        return max(0.0, np.log(then / now) / np.log(max(r, 16) / max(before, 8)))
 
     def room(self, k: int) -> int:
         return 8 * k + 24
@@ -118,6 +129,7 @@ class GrowingBasis(Basis):
     def _measure(self) -> None:
         largest, least, total = zip(*self.rows.each(pivots.remainder), strict=True)
         self.largest_unexplained, self.mean_unexplained = max(largest), sum(total) / self.n_rows
+        self._trace.append((self.n_pivots, self.mean_unexplained))
         if not self.kernel.trusted and min(least) < -10 * pivots.INDEFINITE:
             raise pivots.refuse_indefinite()
 

@@ -132,14 +132,15 @@ def values(block: Block, W: Array) -> Array:
     return parts[0] if len(parts) == 1 else np.hstack(parts)
 
 
-def _project(block: Block, U: Array) -> Array:
+def project_own(block: Block, U: Array) -> Array:
+    """Return U @ L."""
     parts = (block.primitives.products(L, U[:, rows], None)[0] for rows, L in block.pieces())
     return sum(parts, np.zeros(()))
 
 
 def project(block: Block, U: Array) -> Array:
     """Return this block's share of U @ L, where U covers all rows."""
-    return _project(block, U[:, block.span])
+    return project_own(block, U[:, block.span])
 
 
 def with_scores(block: Block, loss: Loss, coef: Array) -> Block:
@@ -199,4 +200,4 @@ def intercept_hessian(block: Block, loss: Loss) -> Array:
 
 
 def projected_residual(block: Block) -> Array:
-    return _project(block, dual_point(block))
+    return project_own(block, dual_point(block))

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from klr_fast._solver import block as blocks
-from klr_fast._solver import pivots
+from klr_fast._solver import pacing, pivots
 from klr_fast._solver.basis import GrowingBasis
 from klr_fast._solver.problem import Expansion, Observer, Settings
 from klr_fast._solver.solver import Solver
@@ -19,11 +19,8 @@ Passes = Generator[Array, Array, T]
 
 # How far a descent shrinks the excess within the basis. Less would cost passes, more only sweeps.
 _REDUCTION = 0.01
-# Pivots get the work of this many passes. Times on real data are level from 2 to 5.
-_PASSES_FOR_PIVOTS = 4
-# The pivots double if a pass leaves more than this share of the gap, or beforehand if the
-# curvature outside them, per pivot, exceeds _STIFF.
-_SLOW, _STIFF = 0.5, 50
+# Passes to watch before judging their rate.
+_PATIENCE = 5
 # float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
 _FLOAT32_NORM = 4000
 # The share of the permitted gap that a float32 fit keeps back for its rounding errors.
@@ -34,8 +31,19 @@ class NeedsFloat64(Exception):
     """float32 cannot keep the promise on this problem, or would be the slower way."""
 
 
+def _rate(outsides: list[float]) -> float:
+    """The share of the error that a recent pass has left, given the gaps that they found."""
+    recent = outsides[-max(_PATIENCE, len(outsides) // 2) :]
+    if len(recent) < 2 or not recent[0]:
+        return 0.3
+    return min(0.98, (min(recent[1:]) / recent[0]) ** (0.5 / (len(recent) - 1)))
+
+
 class ExactSolver(Solver):
-    """Minimises over the kernel's whole function space. A pass costs `pass_cost` multiply-adds."""
+    """Minimises over the kernel's whole function space.
+
+    A pass and a kernel value cost `pass_cost` and `value_cost` multiply-adds.
+    """
 
     basis: GrowingBasis
 
@@ -45,13 +53,16 @@ class ExactSolver(Solver):
         k: int,
         settings: Settings,
         pass_cost: float,
+        value_cost: float,
         observer: Observer,
         export: Callable[[Array], Expansion],
     ) -> None:
         super().__init__(basis, k, settings, basis.allowance.max_hessian, observer, export)
         self.single = basis.dtype.itemsize == 4
         self.max_pivots = basis.allowance.max_pivots
-        self.pass_cost = pass_cost
+        self.costs = pacing.Costs(
+            basis.n_rows, k, pass_cost, value_cost, basis.entry_cost, self.loss.quadratic
+        )
         #: Whether the pivots alone came close enough, with no pass.
         self.pivots_suffice = False
         self.n_passes = 0
@@ -59,19 +70,6 @@ class ExactSolver(Solver):
     @property
     def gap_goal(self) -> float:
         return super().gap_goal * (1 - _FLOAT32_RESERVE * self.single)
-
-    def _cost(self, r: float) -> float:
-        """Multiply-adds that r pivots cost a fit: to build, in sweeps, and in preconditioners."""
-        n, k = self.basis.n_rows, self.k
-        n_hessians = 1 if self.loss.quadratic else 3 * k
-        return n * r * (r / 2 + 50 * (2 * k + self.basis.entry_cost)) + 3 * n_hessians * r**3
-
-    def _affordable(self, n_passes: float) -> int:
-        """The number of pivots that cost as much as this many passes."""
-        r = 64.0
-        while self._cost(r) < n_passes * self.pass_cost:
-            r *= 1.1
-        return int(r)
 
     def start(
         self,
@@ -86,7 +84,7 @@ class ExactSolver(Solver):
         """
         basis = self.basis
         warm = guess is not None or rows is not None
-        n_pivots = self._affordable(_PASSES_FOR_PIVOTS) if warm else pivots.BATCH
+        n_pivots = 3 * pivots.BATCH if warm else pivots.BATCH
         self._grow(basis.n_rows if basis.n_rows <= pivots.FEW_ROWS else n_pivots, False)
         self.move_to(self.point.coef, C)
         if not (warm and basis.size):
@@ -108,9 +106,11 @@ class ExactSolver(Solver):
         if self._bound()[0] > self._negligible():
             self._descend(_REDUCTION)
         outsides: list[float] = []
-        n_idle = 0
-        while n_idle < 3:
-            moved = self._mark()
+        n_idle, best_gap = 0, np.inf
+        # The gap of a slow fit falls unevenly, so it gets longer to show progress.
+        while n_idle < 3 + len(outsides) // 4:
+            # Slow passes have more still to move than the last one did.
+            moved = self._mark() * max(1, 1 / (1 - _rate(outsides)) - 1)
             # The last pass's gap still holds, since the objective has only fallen.
             if outsides and self._is_done(moved):
                 return
@@ -126,9 +126,9 @@ class ExactSolver(Solver):
             if n_pivots > basis.n_pivots:
                 yield from self._restart(n_pivots)
                 self._descend(_REDUCTION)
-                outsides = []
+                outsides, best_gap = [], np.inf
                 continue
-            before, gap = self.point.objective, self.gap
+            before = self.point.objective
             self._settle()
             inside = self.point.inside_gap
             outsides.append((yield from self._pass()))
@@ -136,7 +136,8 @@ class ExactSolver(Solver):
             if self.halted or self._is_done(moved if len(outsides) > 1 else np.inf):
                 return
             self._descend_after_pass(outsides)
-            n_idle = 0 if self._advanced(before, gap) else n_idle + 1
+            n_idle = 0 if self._advanced(before, best_gap) else n_idle + 1
+            best_gap = min(best_gap, self.gap)
             # Beyond this many, added functions cost more in sweeps than they save in passes.
             most = min(basis.allowance.max_added, max(basis.n_pivots, 15 * self.k + 100))
             if basis.size - basis.n_pivots + self.k > most:
@@ -146,8 +147,7 @@ class ExactSolver(Solver):
 
     def _descend_after_pass(self, outsides: list[float]) -> None:
         """Descend only as far as the next pass can use, unless that may be the last."""
-        rate = min(1, outsides[-1] / (outsides[-2] + 1e-300)) if len(outsides) > 1 else 0.1
-        expected, goal = outsides[-1] * rate, self.gap_goal
+        expected, goal = outsides[-1] * _rate(outsides) ** 2, self.gap_goal
         last = expected < 2 * goal < 2 * self.gap
         inside = 0.3 * max(goal, expected) / self.point.objective if last else np.inf
         self._descend(_REDUCTION, inside)
@@ -167,25 +167,30 @@ class ExactSolver(Solver):
     def _pivots_wanted(self, bound: float, stiffness: float, outsides: list[float]) -> int:
         """Weigh more pivots against more passes."""
         basis, r = self.basis, self.basis.n_pivots
-        wanted = r
-        if basis.size == r:
-            # At the rate so far, this many would make the bound negligible and spare every pass.
-            rate = -np.log(max(basis.mean_unexplained, 1e-16)) / max(r, 1)
-            enough = r + 8 + 1.3 * np.log(bound / (self._negligible() + 1e-300) + 1) / (rate + 1e-9)
-            balanced = self._affordable(_PASSES_FOR_PIVOTS)
-            if enough < max(self._affordable(_PASSES_FOR_PIVOTS), 300):
-                wanted = int(enough)
-            elif stiffness > 3 and r < balanced - 32:
-                wanted = min(balanced, 4 * r)
-        # Passes converge slowly when much curvature is left outside the pivots.
-        slow = len(outsides) >= 5 and outsides[-1] > outsides[-5] * _SLOW**4
-        if slow or (not outsides and stiffness > _STIFF * r):
-            if self.single and (
-                basis.complete or r == self.max_pivots < basis.allowance.max_pivots
-            ):
+        if 0 < len(outsides) < _PATIENCE or not r or (basis.complete and not self.single):
+            return r
+        # A fit ends at a few per cent of the gap's goal, and never below rounding error.
+        gap = min(outsides, default=self.point.objective)
+        digits = np.log1p(50 * gap / max(self.gap_goal, 1e-15 * self.point.objective, 1e-300))
+        surprise = 1.0
+        if outsides:
+            seen = pacing.spread_seen(_rate(outsides))
+            surprise = min(30, seen / (pacing.spread_of(stiffness, r) + 1e-9))
+        wanted, cost = self.costs.best_size(r, stiffness, basis.decay, digits, surprise)
+        if self.single and (basis.complete or r == self.max_pivots < basis.allowance.max_pivots):
+            if wanted > 2 * r:
                 raise NeedsFloat64
-            wanted = max(wanted, 2 * r)
-        return r if basis.complete else min(wanted, self.max_pivots)
+            return r
+        if basis.size == r and not self.single:
+            # At the rate so far, this many would make the bound negligible and spare every pass.
+            # What is negligible grows as the bound falls, so they meet about half way.
+            rate = 1e-9 - np.log(min(1, max(basis.mean_unexplained, 1e-16))) / r
+            goals = np.array([self.gap_goal / 4, self._negligible()]) + 1e-300
+            digits = (np.log(bound + goals) - np.log(goals)) * [1, 0.6]
+            enough = min(basis.n_rows, r + 16 + 1.3 * digits.max() / rate)
+            if self.costs.growth(r, enough) < cost:
+                wanted = int(enough)
+        return min(wanted, self.max_pivots)
 
     def _grow(self, n_pivots: int, by_curvature: bool) -> None:
         basis, n_pivots = self.basis, min(n_pivots, self.max_pivots)
@@ -194,6 +199,8 @@ class ExactSolver(Solver):
                 self.max_pivots = basis.n_pivots  # recomputed pivots need float64
                 break
             basis.add_pivots(n_pivots, self.loss if by_curvature else None)
+            if by_curvature and not self.single and self._bound()[0] < self._negligible() / 2:
+                break
             self.observer.on_work("pivots", basis.n_pivots / n_pivots)
             # On so smooth a problem float64 pivots will spare every pass.
             if self.single and basis.mean_unexplained < np.exp(-basis.n_pivots / 12):

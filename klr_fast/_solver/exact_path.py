@@ -117,7 +117,8 @@ class _Path:
         basis = GrowingBasis(rows, work.n, work.plain, work.dtype, work.allowance)
         export = partial(_export, work, task, basis)
         pass_cost = work.matrix.cost(k * work.n_tasks) / work.n_tasks
-        solver = ExactSolver(basis, k, task.settings, pass_cost, task.observer, export)
+        costs = pass_cost, work.plain.cost(work.points)
+        solver = ExactSolver(basis, k, task.settings, *costs, task.observer, export)
         guess = self.guess
         try:
             if guess is None:

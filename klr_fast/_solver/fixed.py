@@ -20,6 +20,7 @@ from klr_fast._typing import Array, Matrix
 
 # Landmarks are chosen among a sample of the rows, which keeps that step's cost independent of n.
 _ROWS_PER_LANDMARK, _LEAST_SAMPLE = 6, 4000
+_N_SKETCHES = 8
 # Sparse input with more features is never made dense, not even a block at a time.
 _NARROW = 128
 
@@ -52,6 +53,27 @@ def _pivot(rows: Rows, n: int, kernel: Kernel, count: int, observer: Observer) -
     if not basis.n_pivots:
         raise ValueError("The kernel is zero at every landmark, so they span no function.")
     return basis
+
+
+def _column_sketch(block: Block) -> Array:
+    """Return S @ L for random signs S, which come from the low bits of the rows' lottery."""
+    bits = (block.lottery * 2**52).astype(np.int64) >> np.arange(_N_SKETCHES)[:, None] & 1
+    return blocks.project_own(block, (2.0 * bits - 1) * (block.weight > 0))
+
+
+def _with_leverage(block: Block, W: Array) -> Block:
+    return replace(block, leverage=0.1 + np.square(blocks.values(block, W)).mean(axis=0))
+
+
+def _estimate_leverage(basis: Basis, seed: int) -> None:
+    """Find the rows on which rare functions rest, or a sampled Hessian would miss those.
+
+    A row's leverage is about sum_j L_ij^2 / |L_j|^2. Random projections give both sums in a sweep.
+    """
+    squares = np.square(basis.from_panels(basis.rows.sum(_column_sketch))).mean(axis=0)
+    W = np.random.default_rng(seed).standard_normal((_N_SKETCHES, basis.size))
+    W *= np.sqrt(basis.n_rows / basis.size / (squares + 1e-300))
+    basis.rows = basis.rows.map(_with_leverage, basis.to_panels(W))
 
 
 def landmark_basis(
@@ -88,6 +110,7 @@ def landmark_basis(
     n_stored = int(allowance.panel_bytes // (8 * len(mixing)))
     basis = Basis(rows.map(blocks.with_source, source, n_stored), n, len(mixing), mixing)
     basis.scale = scale
+    _estimate_leverage(basis, settings.seed)
     basis.entry_cost += kernel.cost(centres) * max(0, 1 - n_stored / n)
 
     def export(coef: Array) -> Expansion:

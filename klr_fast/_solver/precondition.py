@@ -78,8 +78,12 @@ class Preconditioner:
         per_row = 0.5 if basis.mixing is None else 0.5 + 1 / len(totals)
         affordable = np.cbrt(_MOST_SWEEPS * sweep / (_ROWS_PER_FUNCTION * per_row + 0.5))
         size = int(min(1 + basis.size, max_size, max(affordable, 200)))
+        usual = _USUAL_SWEEPS
+        if loss.quadratic:
+            # One Hessian serves the whole fit, and if exact it leaves one iteration a pass.
+            size, usual = min(1 + basis.size, max_size), max(_MOST_SWEEPS, size / 20)
         n_sampled = max(
-            max(_USUAL_SWEEPS * sweep, _LEAST_WORK) / (per_row * size**2 + 20 * basis.size),
+            max(usual * sweep, _LEAST_WORK) / (per_row * size**2 + 20 * basis.size),
             _ROWS_PER_FUNCTION * size * effort,
         )
         # Under softmax, a step between rival classes meets up to twice the curvature of each.

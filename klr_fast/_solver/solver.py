@@ -95,7 +95,7 @@ class Solver:
     def _advanced(self, objective: float, gap: float) -> bool:
         """Whether the objective or the gap has fallen from these by more than rounding."""
         noise = 1e-6 if self.basis.dtype.itemsize == 4 else 1e-13
-        return self.gap < 0.7 * gap or self.point.objective < objective * (1 - noise)
+        return self.gap < 0.8 * gap or self.point.objective < objective * (1 - noise)
 
     def _set_gap(self, gap: float) -> None:
         # No loss is negative, so the objective bounds its own excess.

@@ -1,0 +1,80 @@
+"""How many pivots a problem deserves: a cost model that weighs them against passes.
+
+It steers speed only. Costs are multiply-adds at the rate of a matrix product.
+"""
+
+import math
+from dataclasses import dataclass
+
+# The interpreter's share of a pass and its descent: about a millisecond.
+_OVERHEAD = 2e8
+# Sweeps that go with a pass: four iterations, and as much again to update scores and basis.
+_SWEEPS_PER_PASS = 8
+# More pivots must promise to cut the remaining work to this share; the model is no finer.
+_WORTHWHILE = 0.9
+
+
+def spread_of(stiffness: float, n_pivots: float) -> float:
+    """Estimate the largest curvature outside the pivots from its sum, `stiffness`.
+
+    The constants fit the passes' rates on the benchmark tasks, from 2 to 784 features.
+    """
+    each = stiffness / max(n_pivots, 1)
+    return 1.3 * each + 1.5 * math.sqrt(each)
+
+
+def spread_seen(rate: float) -> float:
+    """Return the largest curvature at which errors would shrink by `rate` in a pass."""
+    return ((1 + rate) / (1 - rate)) ** 2 - 1
+
+
+def passes_needed(spread: float, digits: float) -> float:
+    """Passes that shrink the gap by exp(digits), at the rate of conjugate gradients."""
+    root = math.sqrt(1 + spread)
+    return max(2, digits / (2 * math.log1p(2 / (root - 1 + 1e-9))))
+
+
+@dataclass(frozen=True)
+class Costs:
+    n_rows: int
+    n_scores: int
+    #: One pass, one kernel value, and fetching one entry in a sweep.
+    one_pass: float
+    one_value: float
+    one_entry: float
+    quadratic: bool
+
+    def sweep(self, r: float) -> float:
+        return self.n_rows * r * (2 * self.n_scores + self.one_entry)
+
+    def growth(self, r: float, more: float) -> float:
+        """Going from r pivots to `more`, with the preconditioners that follow."""
+        if more == r:
+            return 0
+        # Writing a value to fresh memory costs about 100.
+        pivots = self.n_rows * (more - r) * (0.65 * (more + r) + self.one_value + 100)
+        if self.quadratic:
+            return pivots + (self.n_rows / 2 + more) * more**2
+        return pivots + 3 * self.n_scores * 2.5 * more**3
+
+    def with_passes(self, r: float, more: float, n_passes: float) -> float:
+        each = self.one_pass + _SWEEPS_PER_PASS * self.sweep(more) + _OVERHEAD
+        return self.growth(r, more) + n_passes * each
+
+    def best_size(
+        self, r: int, stiffness: float, decay: float, digits: float, surprise: float
+    ) -> tuple[int, float]:
+        """Return the best number of pivots from r on, and what finishing with it would cost.
+
+        `stiffness` falls as r ** -decay, and the passes have met `surprise` times the curvature
+        that it suggests.
+        """
+
+        def cost(more: int) -> float:
+            left = stiffness * (r / more) ** decay * (self.n_rows - more) / max(1, self.n_rows - r)
+            n_passes = passes_needed(surprise * spread_of(left, more), digits)
+            return self.with_passes(r, more, n_passes + (more > r))
+
+        sizes = [min(self.n_rows, int(r * factor)) for factor in (1.5, 2, 2.7, 3.5, 4.5)]
+        best = min(sizes, key=cost)
+        return (best, cost(best)) if cost(best) < _WORTHWHILE * cost(r) else (r, cost(r))
