@@ -111,5 +111,5 @@ def plot_cv_results(search: Any, *, ax: Axes | None = None) -> Axes:
     across.mark(ax.xaxis, best, rotation=45, ha="right", rotation_mode="anchor")
     ax.plot(across.steps[best], height, "*", markersize=14, color="white", markeredgecolor="black")
     chosen = ", ".join(f"{p.name} = {p.ticks[p.steps[best]]}" for p in varied)
-    ax.set_title(f"{chosen}: {scores[best]:.4g}", fontsize="medium", **style.LITERAL)
+    ax.set_title(f"{chosen}: score {scores[best]:.4g}", fontsize="medium", **style.LITERAL)
     return ax
