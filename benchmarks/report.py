@@ -1,0 +1,78 @@
+"""Write docs/benchmarks.md from the saved runs: python -m benchmarks.report."""
+
+from importlib.metadata import distributions
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import psutil
+from pytest_benchmark.plugin import get_cpu_info
+
+from benchmarks import charts, targets
+from benchmarks.baselines import OURS
+from benchmarks.results import Results, duration, load, markdown, table
+
+DOCS = Path(__file__).parents[1] / "docs"
+_SOURCES = {
+    "KLR_FAST_DATA": "real data",
+    "OpenML": "real data from OpenML",
+    "generated": "**generated stand-ins for the real data**",
+}
+# Contenders that are klr_fast too, or that do other work.
+_NO_RIVALS = ("AVX2", "baseline", "KernelSVC", "one ", OURS)
+
+
+def _losses(results: Results) -> str:
+    """List every peer that was faster, or whose model was better by over 0.2 points or 1%."""
+    rows = []
+    for case, records in results.items():
+        ours, notes = records.get(OURS), []
+        for who, peer in records.items():
+            if ours is None or who.startswith(_NO_RIVALS) or peer.get("timed_out"):
+                continue
+            if peer["seconds"] < ours["seconds"]:
+                notes.append(f"{who} takes {duration(peer)} against {duration(ours)}")
+            if peer.get("accuracy", 0) > ours.get("accuracy", 1) + 0.002:
+                notes.append(f"{who} has accuracy {peer['accuracy']:.3f} against {ours['accuracy']:.3f}")
+            if peer.get("log_loss", 1e9) < 0.99 * ours.get("log_loss", 0):
+                notes.append(f"{who} has log-loss {peer['log_loss']:.4f} against {ours['log_loss']:.4f}")
+        if notes:
+            rows.append([case, "; ".join(notes)])
+    return markdown(["Case", "What beats us"], rows)
+
+
+def _machine(run: dict[str, Any], results: Results) -> str:
+    build, cpu = run["build"], get_cpu_info().get("brand_raw", "unknown processor")
+    peers = {d.name: d.version for d in distributions() if d.name in ("scikit-learn-intelex", "himalaya")}
+    versions = ", ".join(f"{name} {number}" for name, number in (build["versions"] | peers).items())
+    blas = ", ".join(sorted({"{internal_api} {version} ({architecture})".format(**b) for b in build["blas"]}))
+    text = (
+        f"{cpu}, {build['threads']} threads, {psutil.virtual_memory().total / 2**30:.0f} GiB; the "
+        f"{build['backend']} build; {blas}; {versions}; {_SOURCES[run['source']]}."
+    )
+    peaks = [r["peaks"] for records in results.values() for r in records.values() if "peaks" in r]
+    if peaks:
+        text += f" Measured peaks: {peaks[0][0] / 1e9:.0f} GFLOP/s in float32, {peaks[0][1] / 1e9:.0f} GB/s."
+    return text
+
+
+def write() -> None:
+    results, run = load()
+    fields = {
+        "machine": _machine(run, results),
+        "targets": targets.table(results),
+        "losses": _losses(results),
+    }
+    template = Template((Path(__file__).parent / "report.md.in").read_text())
+    for name in set(template.get_identifiers()) - set(fields):
+        cases = [case for case in results if case.startswith(name.replace("_", " ") + ": ")]
+        fields[name] = table(results, cases) if cases else "Not run.\n"
+    (DOCS / "images").mkdir(exist_ok=True)
+    charts.headline(results, DOCS / "images" / "headline.png")
+    if any(case.startswith("scaling: ") for case in results):
+        charts.scaling(results, DOCS / "images" / "scaling.png")
+    (DOCS / "benchmarks.md").write_text(template.substitute(fields).replace("\n\n\n", "\n\n"))
+
+
+if __name__ == "__main__":
+    write()

@@ -1,0 +1,76 @@
+"""Measurements: keeping them, and laying them out as tables."""
+
+import json
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from klr_fast import build_info
+
+Record = dict[str, Any]
+#: Records by case, then by contender.
+Results = dict[str, dict[str, Record]]
+
+FOLDER = Path(__file__).parents[1] / ".benchmarks"
+_COLUMNS = {
+    "peak_mb": ("Peak MB", "{:,.0f}"),
+    "accuracy": ("Accuracy", "{:.4f}"),
+    "log_loss": ("Log-loss", "{:.4f}"),
+    "rmse": ("RMSE", "{:,.0f}"),
+    "error": ("Error", "{:.0e}"),
+    "excess": ("Above the best cell", "{:+.1%}"),
+    "peak_share": ("Share of peak", "{:.0%}"),
+}
+
+
+def by_case(records: Iterable[Record]) -> Results:
+    results: Results = {}
+    for record in records:
+        results.setdefault(record["case"], {})[record["who"]] = record
+    return results
+
+
+def save(records: list[Record], source: str) -> None:
+    FOLDER.mkdir(exist_ok=True)
+    run = {"records": records, "source": source, "build": build_info()}
+    (FOLDER / time.strftime("run-%Y%m%d-%H%M%S.json")).write_text(json.dumps(run))
+
+
+def load() -> tuple[Results, dict[str, Any]]:
+    """Return each case as its latest run measured it, so that no ratio spans two runs; and that run."""
+    runs = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("run-*.json"))]
+    results: Results = {}
+    for run in runs:
+        if run["source"] == runs[-1]["source"]:
+            results |= by_case(run["records"])
+    return results, runs[-1]
+
+
+def duration(record: Record) -> str:
+    seconds = record["seconds"]
+    text = f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+    return f"over {text}" if record.get("timed_out") else text
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def table(results: Results, cases: list[str]) -> str:
+    """One row for each contender; "Ratio" is its time over the first one's."""
+    records = [record for case in cases for record in results[case].values()]
+    keys = [key for key in _COLUMNS if any(record.get(key) is not None for record in records)]
+    rows = []
+    for case in cases:
+        first = next(iter(results[case].values()))
+        for who, record in results[case].items():
+            ratio = "" if record is first else f"{record['seconds'] / first['seconds']:.3g}x"
+            cells = [
+                "" if record.get(key) is None else _COLUMNS[key][1].format(record[key])
+                for key in keys
+            ]
+            name = case.partition(": ")[2] if record is first else ""
+            rows.append([name, who, duration(record), ratio, *cells])
+    return markdown(["Case", "", "Time", "Ratio", *(_COLUMNS[key][0] for key in keys)], rows)

@@ -1,0 +1,81 @@
+"""The searches against GridSearchCV, with every core given to each side."""
+
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+from sklearn import kernel_ridge
+from sklearn.metrics import get_scorer, log_loss
+from sklearn.model_selection import GridSearchCV
+from sklearn.svm import SVC
+
+from benchmarks import data
+from benchmarks.baselines import OURS
+from benchmarks.targets import GRID_OURS, GRID_SVC
+from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidgeCV
+
+pytestmark = pytest.mark.slow
+GRID = {"C": [0.1, 0.5, 1, 5, 10, 50], "gamma": [0.001, 0.005, 0.01, 0.05, 0.1, 0.5]}
+RIDGE_GRID = {"alpha": np.logspace(-2, 0.5, 6), "gamma": np.logspace(-2.5, 0, 6)}
+
+
+def score_before(deadline, scoring, model, X, y):
+    if time.time() > deadline:
+        raise TimeoutError
+    return get_scorer(scoring)(model, X, y)
+
+
+def grid_search(measure, case, who, model, grid, scoring, task, seconds):
+    """Time GridSearchCV, giving up after `seconds`; the time is then a lower bound."""
+
+    def work():
+        scorer = partial(score_before, time.time() + seconds, scoring)
+        search = GridSearchCV(model, grid, scoring=scorer, n_jobs=-1, error_score="raise")
+        try:
+            return search.fit(task.X, task.y)
+        except TimeoutError:
+            return None
+
+    search, record = measure(case, who, work, once=True)
+    record.update(timed_out=search is None, peak_mb=None)  # its memory is in other processes
+
+
+@pytest.mark.parametrize("who", [OURS, GRID_OURS, GRID_SVC])
+@pytest.mark.parametrize("name", ["magic", "mnist"])
+def test_grid(measure, seconds_of, name, who):
+    task, case = data.standard(name), f"search: {name}"
+    if who == OURS:
+        search = KernelLogisticRegressionCV(Cs=GRID["C"], gammas=GRID["gamma"])
+        measure(case, who, lambda: search.fit(task.X, task.y), task, once=True)
+    elif who == GRID_OURS:
+        limit = 10 * seconds_of(case, OURS)
+        grid_search(measure, case, who, KLR(), GRID, "neg_log_loss", task, limit)
+    else:
+        limit = 10 * seconds_of(case, OURS)
+        grid_search(measure, case, who, SVC(cache_size=2000), GRID, "accuracy", task, limit)
+
+
+@pytest.mark.parametrize("who", [OURS, "GridSearchCV(KernelRidge)"])
+def test_ridge_grid(measure, who):
+    task, case = data.load("california_housing", 5000), "ridge search: california_housing"
+    if who == OURS:
+        search = KernelRidgeCV(RIDGE_GRID["alpha"], gammas=RIDGE_GRID["gamma"])
+        measure(case, who, lambda: search.fit(task.X, task.y), task, once=True)
+    else:
+        model = kernel_ridge.KernelRidge(kernel="rbf")
+        grid_search(measure, case, who, model, RIDGE_GRID, "r2", task, np.inf)
+
+
+@pytest.mark.parametrize("name", data.STANDARD)
+def test_automatic(measure, name):
+    """Compare the automatic choice with the best test log-loss of a wide grid."""
+    task, search = data.standard(name), KernelLogisticRegressionCV()
+    _, record = measure(f"automatic: {name}", OURS, lambda: search.fit(task.X, task.y), task, True)
+    # One split, whose held-out rows are the test rows, scores every cell on them.
+    n, gammas = len(task.y), task.gamma * 4.0 ** np.arange(-3, 2)
+    split = [(np.arange(n), np.arange(n, n + len(task.y_test)))]
+    wide = KernelLogisticRegressionCV(Cs=np.logspace(-1, 4, 6), gammas=gammas, cv=split)
+    wide.fit(np.vstack([task.X, task.X_test]), np.append(task.y, task.y_test))
+    chosen = log_loss(task.y_test, search.predict_proba(task.X_test))
+    record["excess"] = chosen / -wide.best_score_ - 1
