@@ -17,7 +17,14 @@ def main() -> int:
         os.environ.pop(name, None)
     if options.peers:
         subprocess.run([sys.executable, "-c", "import himalaya, sklearnex"], check=True)
-    suite = ["-o", "addopts=", "-o", "filterwarnings=", "--benchmark-quiet", str(Path(__file__).parent)]
+    suite = [
+        "-o",
+        "addopts=",
+        "-o",
+        "filterwarnings=",
+        "--benchmark-quiet",
+        str(Path(__file__).parent),
+    ]
     status = subprocess.run([sys.executable, "-m", "pytest", *suite, *rest], check=False).returncode
     if options.report and not status:
         from benchmarks import report

@@ -81,7 +81,9 @@ class Textbook:
 
         options = {"maxiter": self.n_steps, "maxfun": 10**9, "ftol": 0, "gtol": 0}
         start = np.zeros(Y.size + k)
-        end = minimize(objective, start, jac=True, method="L-BFGS-B", callback=watch, options=options)
+        end = minimize(
+            objective, start, jac=True, method="L-BFGS-B", callback=watch, options=options
+        )
         self.coef, self.timed_out = end.x.reshape(-1, k), time.perf_counter() > deadline
         return self
 

@@ -29,7 +29,9 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_report_header():
     if data.source() == "generated":
-        return "KLR_FAST_DATA is not set and OpenML is out of reach: using generated and bundled data"
+        return (
+            "KLR_FAST_DATA is not set and OpenML is out of reach: using generated and bundled data"
+        )
     return f"data: {data.source()}"
 
 
@@ -72,8 +74,8 @@ def quality(model, task):
 def measure(benchmark):
     """Time `work`: the median after a warm-up, or a single run if `once`.
 
-    With a `task`, the work returns a model, which is scored off the clock. Returns the work's result
-    and the record, to which more can be added.
+    With a `task`, the work returns a model, which is scored off the clock. Returns the work's
+    result and the record, to which more can be added.
     """
 
     def run(case, who, work, task=None, once=False):

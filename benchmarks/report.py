@@ -33,9 +33,13 @@ def _losses(results: Results) -> str:
             if peer["seconds"] < ours["seconds"]:
                 notes.append(f"{who} takes {duration(peer)} against {duration(ours)}")
             if peer.get("accuracy", 0) > ours.get("accuracy", 1) + 0.002:
-                notes.append(f"{who} has accuracy {peer['accuracy']:.3f} against {ours['accuracy']:.3f}")
+                notes.append(
+                    f"{who} has accuracy {peer['accuracy']:.3f} against {ours['accuracy']:.3f}"
+                )
             if peer.get("log_loss", 1e9) < 0.99 * ours.get("log_loss", 0):
-                notes.append(f"{who} has log-loss {peer['log_loss']:.4f} against {ours['log_loss']:.4f}")
+                notes.append(
+                    f"{who} has log-loss {peer['log_loss']:.4f} against {ours['log_loss']:.4f}"
+                )
         if notes:
             rows.append([case, "; ".join(notes)])
     return markdown(["Case", "What beats us"], rows)
@@ -43,16 +47,21 @@ def _losses(results: Results) -> str:
 
 def _machine(run: dict[str, Any], results: Results) -> str:
     build, cpu = run["build"], get_cpu_info().get("brand_raw", "unknown processor")
-    peers = {d.name: d.version for d in distributions() if d.name in ("scikit-learn-intelex", "himalaya")}
+    peers = {
+        d.name: d.version for d in distributions() if d.name in ("scikit-learn-intelex", "himalaya")
+    }
     versions = ", ".join(f"{name} {number}" for name, number in (build["versions"] | peers).items())
-    blas = ", ".join(sorted({"{internal_api} {version} ({architecture})".format(**b) for b in build["blas"]}))
+    blas = ", ".join(
+        sorted({"{internal_api} {version} ({architecture})".format(**b) for b in build["blas"]})
+    )
     text = (
         f"{cpu}, {build['threads']} threads, {psutil.virtual_memory().total / 2**30:.0f} GiB; the "
         f"{build['backend']} build; {blas}; {versions}; {_SOURCES[run['source']]}."
     )
     peaks = [r["peaks"] for records in results.values() for r in records.values() if "peaks" in r]
     if peaks:
-        text += f" Measured peaks: {peaks[0][0] / 1e9:.0f} GFLOP/s in float32, {peaks[0][1] / 1e9:.0f} GB/s."
+        compute, memory = (peak / 1e9 for peak in peaks[0])
+        text += f" Measured peaks: {compute:.0f} GFLOP/s in float32, {memory:.0f} GB/s."
     return text
 
 

@@ -38,7 +38,7 @@ def save(records: list[Record], source: str) -> None:
 
 
 def load() -> tuple[Results, dict[str, Any]]:
-    """Return each case as its latest run measured it, so that no ratio spans two runs; and that run."""
+    """Return each case from its latest run, so that no ratio spans two; and the last run."""
     runs = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("run-*.json"))]
     results: Results = {}
     for run in runs:

@@ -37,10 +37,33 @@ SKLEARN, GRID_SVC, GRID_OURS = "scikit-learn", "GridSearchCV(SVC)", "GridSearchC
 TARGETS = [
     *_fit_targets("Fit, six tasks", "fit: "),
     *_fit_targets("Fit, further tasks", "further: "),
-    Target("Fit with AVX2, geometric mean", "the faster SVC", "fit: ", SVMS, 3, geometric_mean, "AVX2 build"),
-    Target("Fit with the baseline build, worst task", "our solver on NumPy", "fit: ", (TWIN,), 1, min, "baseline build"),
+    Target(
+        "Fit with AVX2, geometric mean",
+        "the faster SVC",
+        "fit: ",
+        SVMS,
+        3,
+        geometric_mean,
+        "AVX2 build",
+    ),
+    Target(
+        "Fit with the baseline build, worst task",
+        "our solver on NumPy",
+        "fit: ",
+        (TWIN,),
+        1,
+        min,
+        "baseline build",
+    ),
     Target("Two threads, worst fit over 0.5 s", "one thread", "threads: ", ("one thread",), 1.7),
-    Target("`predict_proba`, geometric mean", "the faster SVC's `predict`", "predict: ", SVMS, 2, geometric_mean),
+    Target(
+        "`predict_proba`, geometric mean",
+        "the faster SVC's `predict`",
+        "predict: ",
+        SVMS,
+        2,
+        geometric_mean,
+    ),
     Target("One row predicted, worst task", "`SVC`", "one row: ", ("SVC",), 1),
     Target("Fit, 200 moons", "`SVC`", "small: ", ("SVC",), 0.5),
     Target("Fit, 200 moons", "textbook NumPy", "small: ", (TEXTBOOK,), 20),
@@ -52,7 +75,15 @@ TARGETS = [
     Target("Matern Gram matrix, worst nu", SKLEARN, "gram: matern", (SKLEARN,), 3),
     Target("Linear Gram matrix", SKLEARN, "gram: linear", (SKLEARN,), 1),
     Target("`kernel_matmul`, worst case", "blocked NumPy", "matmul: ", (TWIN,), 3),
-    Target("`KernelSVC`, geometric mean", "the faster SVC", "fit: ", SVMS, 1.5, geometric_mean, "KernelSVC"),
+    Target(
+        "`KernelSVC`, geometric mean",
+        "the faster SVC",
+        "fit: ",
+        SVMS,
+        1.5,
+        geometric_mean,
+        "KernelSVC",
+    ),
     Target("`KernelRidge`", SKLEARN, "ridge: ", (SKLEARN,), 5),
     Target("`KernelRidge`", "himalaya", "ridge: ", ("himalaya",), 2),
     Target("Linear kernel", "`LogisticRegression`", "linear: ", ("LogisticRegression",), 1),
@@ -60,10 +91,14 @@ TARGETS = [
     Target("covtype, 74,369 rows", "intelex SVC", "exact: covtype_subset, 74,369", SVMS, 1),
     Target("1,000,000 moons", "`SVC` on 50,000", "exact: moons, 1,000,000", SVMS, 1),
     Target("1,000 landmarks, worst task", "Nystroem", "landmarks: ", ("Nystroem",), 5),
-    Target("5,000,000 rows in 2 GB", "one `kernel_matmul`", "memmap: 5,000,000", ("one kernel",), 0.01),
+    Target(
+        "5,000,000 rows in 2 GB", "one `kernel_matmul`", "memmap: 5,000,000", ("one kernel",), 0.01
+    ),
     Target("6 x 6 search, worst task", f"`{GRID_SVC}`", "search: ", (GRID_SVC,), 10),
     Target("6 x 6 search, worst task", f"`{GRID_OURS}`", "search: ", (GRID_OURS,), 3),
-    Target("`KernelRidgeCV`", "`GridSearchCV(KernelRidge)`", "ridge search: ", ("GridSearchCV",), 10),
+    Target(
+        "`KernelRidgeCV`", "`GridSearchCV(KernelRidge)`", "ridge search: ", ("GridSearchCV",), 10
+    ),
 ]
 
 

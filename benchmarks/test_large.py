@@ -16,7 +16,11 @@ LIMITED = f"{OURS}, max_memory=2GB"
 @pytest.mark.parametrize(
     ("name", "n_rows", "C", "who"),
     [
-        *(("mnist", n, 100, who) for n in (6_000, 60_000) for who in (OURS, LIMITED, "intelex SVC")),
+        *(
+            ("mnist", n, 100, who)
+            for n in (6_000, 60_000)
+            for who in (OURS, LIMITED, "intelex SVC")
+        ),
         *(("covtype_subset", n, 10, who) for n in (7_437, 74_369) for who in (OURS, "intelex SVC")),
         ("moons", 100_000, 10, OURS),
         ("moons", 1_000_000, 10, OURS),

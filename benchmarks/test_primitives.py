@@ -37,7 +37,9 @@ def test_gram(measure, name, d, params, who):
             return Matern(np.sqrt(d / 2), **params)(X)[0, 0]
         return module.pairwise_kernels(X, metric=name, **params)[0, 0]
 
-    measure(f"gram: {name}, {d} features" + "".join(f", nu={v}" for v in params.values()), who, work)
+    measure(
+        f"gram: {name}, {d} features" + "".join(f", nu={v}" for v in params.values()), who, work
+    )
 
 
 @pytest.mark.parametrize("who", [OURS, TWIN])
@@ -67,9 +69,13 @@ def peaks():
 
 
 def workloads():
-    """By name: a float32 call, its operations (20 for an exponential), and the bytes it must move."""
+    """By name: a float32 call, its operations (20 for an exp), and the bytes that it must move."""
     n, r, k = 40_000, 512, 10
-    X, wide, spec = rows(n, 16, "f4"), rows(4000, 784, "f4"), primitives.Spec("sqeuclidean", "exponential", 1 / 16)
+    X, wide, spec = (
+        rows(n, 16, "f4"),
+        rows(4000, 784, "f4"),
+        primitives.Spec("sqeuclidean", "exponential", 1 / 16),
+    )
     L = [primitives.aligned_empty((n, 128), np.dtype("f4")) for _ in range(4)]
     for panel in L:
         panel[:] = rows(n, 128) / 30
@@ -88,9 +94,21 @@ def workloads():
         "mirror": (lambda: p.mirror(K), 0, K.nbytes),
         "kernel_products": (lambda: p.kernel_products(spec, X[:10_000], X[:10_000], U, U), 56e8, 0),
         "products": (lambda: p.products(L, scores[:1], coef[:1, 1:]), size, size),
-        "loss_gradient, binary": (lambda: p.loss_gradient("logistic", L, coef[:1], Y[:1], weight), size, size),
-        "loss_gradient, 10 classes": (lambda: p.loss_gradient("softmax", L, coef, Y, weight), k * size, size),
-        "residuals": (lambda: p.residuals("softmax", scores, coef[:, 0], Y, weight), 60 * Y.size, 0),
+        "loss_gradient, binary": (
+            lambda: p.loss_gradient("logistic", L, coef[:1], Y[:1], weight),
+            size,
+            size,
+        ),
+        "loss_gradient, 10 classes": (
+            lambda: p.loss_gradient("softmax", L, coef, Y, weight),
+            k * size,
+            size,
+        ),
+        "residuals": (
+            lambda: p.residuals("softmax", scores, coef[:, 0], Y, weight),
+            60 * Y.size,
+            0,
+        ),
         "transform": (lambda: p.transform(L, new, M), 2 * n * M.size, size),
         "curvature": (lambda: p.curvature(L, *sample, 0, r), n // 2 * r * r, size / 2),
         "factorize": (lambda: p.factorize(factors, H), k * r**3 / 3, 0),

@@ -17,7 +17,9 @@ from klr_fast import KLR, KernelRidge
 def loosest(make, error, bound):
     """Return the model with the loosest of a ladder of tolerances whose error is within `bound`."""
     with warnings.catch_warnings(action="ignore"):
-        return next(model for model in map(make, 10 ** -np.arange(1, 12, 0.5)) if error(model) <= bound)
+        return next(
+            model for model in map(make, 10 ** -np.arange(1, 12, 0.5)) if error(model) <= bound
+        )
 
 
 @pytest.mark.parametrize("who", [OURS, SKLEARN, "himalaya"])
@@ -39,7 +41,9 @@ def test_ridge(measure, who):
             return kind(kernel="rbf", solver="conjugate_gradient", **options)
 
         model = loosest(make, error, 1e-4)
-    _, record = measure("ridge: california_housing, 8,000 rows", who, lambda: model.fit(task.X, task.y), task)
+    _, record = measure(
+        "ridge: california_housing, 8,000 rows", who, lambda: model.fit(task.X, task.y), task
+    )
     record["error"] = error(model)
 
 
@@ -55,7 +59,9 @@ def test_linear(measure, solver):
 
     model, who = KLR("linear", C=1), OURS
     if solver:
-        model = loosest(lambda tol: LogisticRegression(solver=solver, tol=tol, max_iter=5000), error, 1e-3)
+        model = loosest(
+            lambda tol: LogisticRegression(solver=solver, tol=tol, max_iter=5000), error, 1e-3
+        )
         who = f"LogisticRegression, {solver}"
     _, record = measure("linear: 100,000 x 50", who, lambda: model.fit(task.X, task.y), task)
     record["error"] = error(model)

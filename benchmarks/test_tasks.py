@@ -28,7 +28,7 @@ def fit(measure, case, who, task, C):
         model = Textbook(C, task.gamma, seconds=5)
     else:
         model = KernelSVC(C=10) if who == "KernelSVC" else KLR(C=C)
-    once = who != OURS and (task.X.size > 100_000 and len(task.X) > 4000 or who in SLOW_PEERS)
+    once = who != OURS and ((task.X.size > 100_000 and len(task.X) > 4000) or who in SLOW_PEERS)
     if once and who != TEXTBOOK and not who.startswith("Nystroem"):
         model.fit(task.X[:1500], np.arange(len(task.X[:1500])) % 2)  # loads what it needs
     with baselines.backend(BUILDS[who]) if who in BUILDS else nullcontext():
@@ -101,7 +101,9 @@ def test_scaling(measure, n_rows, who):
 
 @pytest.mark.parametrize("who", [OURS, "SVC", TEXTBOOK])
 def test_small(measure, who):
-    task = data.Task(*(a for seed in (0, 1) for a in make_moons(200, noise=0.25, random_state=seed)))
+    task = data.Task(
+        *(a for seed in (0, 1) for a in make_moons(200, noise=0.25, random_state=seed))
+    )
     model, timed_out = KLR() if who == OURS else baselines.svm("SVC"), False
     if who == TEXTBOOK:
         # Find, off the clock, the first step within 1e-3 of the optimum; then time that many.
@@ -109,7 +111,7 @@ def test_small(measure, who):
         model = Textbook(10, task.gamma, seconds=5)
         model.path = path = []
         model.fit(task.X, task.y)
-        for model.n_steps, model.coef in enumerate(path, 1):  # noqa: B020
+        for model.n_steps, model.coef in enumerate(path, 1):
             if abs(model.predict_proba(task.X_test) - exact).max() <= 1e-3:
                 break
         else:

@@ -36,6 +36,8 @@ class Basis:
         self.entry_cost = 20.0
         #: The largest K(x, x), which scales the bound that a gap puts on the scores.
         self.scale = 1.0
+        #: Whether every change of the model shows in the training rows' scores.
+        self.shows_on_rows = True
 
     def room(self, k: int) -> int:
         """How many more functions to expect."""

@@ -247,5 +247,5 @@ class ExactSolver(Solver):
         if not (self._scaling and self._scaling.extend()):
             self._scaling = None
         # Rounding alone can give a measurement this large, which then cannot count against tol.
-        rounding = 2 * np.finfo(float).eps * basis.scale * float(np.vdot(U, U))
+        rounding = 0 if self.single else 2 * basis.noise * basis.scale * float(np.vdot(U, U))
         return min(outside, self.gap_goal) / 2 if outside <= rounding else outside / 2

@@ -86,9 +86,13 @@ def _audit(
     # them in first order, at random and through a bias of the kernel's values.
     total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
     gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2
+    # The gap is half the squared norm of (A - G) @ K, and was measured with K in float32.
+    difference = point.C * solver.dual_point()
+    G_norm = float(np.linalg.norm(difference))
+    difference[:, model.support] -= model.coef
+    gap += 4 * solver.basis.noise * float(np.vdot(difference, difference))
     if gap > task.settings.tol * point.objective >= solver.gap:
         raise NeedsFloat64
-    G_norm = point.C * float(np.linalg.norm(solver.dual_point()))
     slack = 2 * typical * G_norm + 2e-7 * point.objective
     if gap + slack <= task.settings.tol * point.objective or solver.halted:
         return point.objective, gap + slack

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from sklearn.utils.extmath import row_norms
 
 from klr_fast._kernels.base import FLOAT64, Kernel
 from klr_fast._memory import require, scratch_bytes
@@ -134,6 +135,10 @@ def _column_sums(block: Block) -> tuple[Array | float, float]:
     return sum(weight[rows] @ take(X, rows) for rows in cuts), weight.sum()
 
 
+def _largest_square_norm(block: Block) -> float:
+    return max(row_norms(L, squared=True).max() for _, (L,) in block.pieces())
+
+
 def linear_basis(rows: Rows, shape: Shape, is_sparse: bool, settings: Settings) -> FixedBasis:
     """Use the features themselves. Kernel values would square their range, and lose digits."""
     n, d, k = shape.n_rows, shape.n_features, shape.n_scores
@@ -149,7 +154,8 @@ def linear_basis(rows: Rows, shape: Shape, is_sparse: bool, settings: Settings) 
         n_stored = 0 if is_sparse else int(allowance.panel_bytes // (8 * d))
         rows = rows.map(blocks.with_source, Centred(mean), n_stored)
     basis = Basis(rows, n, d)
-    basis.scale = np.inf  # features are unbounded, so no gap bounds the scores of new rows
+    basis.shows_on_rows = not wide and d < n / 2
+    basis.scale = np.inf if basis.shows_on_rows else max(rows.each(_largest_square_norm))
     if wide and d > 1000:
         # A dense Hessian would dwarf the sparse sweeps; its diagonal serves.
         allowance = replace(allowance, max_hessian=1)

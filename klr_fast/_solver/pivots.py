@@ -110,6 +110,8 @@ def choose(
         K -= values @ values.T
     if not kernel.stationary:
         K /= np.outer(scale, scale)
+        if not values.size:  # or rounding would pick the first pivot
+            np.fill_diagonal(K, K.diagonal().round())
     noise = 0.0
     if not kernel.trusted:
         noise = max(-np.linalg.eigvalsh(K)[0], np.abs(K - K.T).max())

@@ -111,7 +111,8 @@ class Solver:
         """
         # A score is off by at most sqrt(2 gap K(x, x)), and a probability by a quarter of that.
         tiny = self.gap * self.basis.scale <= 8 * self.settings.tol
-        return self.gap <= self.gap_goal and (tiny or moved <= self.settings.small_move)
+        still = moved <= self.settings.small_move and self.basis.shows_on_rows
+        return self.gap <= self.gap_goal and (tiny or still)
 
     def _settle(self) -> float:
         """Finish the intercept, and return how far any prediction moved since the last call."""

@@ -47,6 +47,17 @@ class Workspace:
             return False
         return kernel.stationary and self.n >= _FLOAT32_ROWS and 1e-25 < kernel.spec.gamma < 1e25
 
+    def _origin(self, dtype: np.dtype, scaled: bool) -> Array | None:
+        """Centring saves digits when points are rounded, and keeps many features on BLAS."""
+        X = self.X
+        if dtype == FLOAT32:  # if this erases differences, the audit of the model finds out
+            return np.median(X[:: self.n // 64 + 1] * 1.0, axis=0)
+        if not (scaled or X.shape[1] > 16):
+            return None
+        # No row is further from this point than from zero, so none loses digits.
+        origin = np.clip(0.0, X.min(axis=0), X.max(axis=0))
+        return origin if origin.any() else None
+
     def use(self, dtype: np.dtype) -> None:
         """Set up for the current kernel, or raise MemoryError if a fit cannot start."""
         if self._ready and self._ready[0] is self.kernel and self._ready[1] == dtype:
@@ -57,10 +68,8 @@ class Workspace:
         kernel, X, plain = self.kernel, self.X, self.kernel
         if isinstance(kernel, CompiledKernel):
             plain = CompiledKernel(kernel.spec._replace(cutoff=_CUTOFF[dtype]))
-            # Centring saves float32's digits, and keeps many features on the BLAS path.
-            wanted = dtype == FLOAT32 or kernel.scale is not None or X.shape[1] > 16
-            if wanted and kernel.stationary and not sparse.issparse(X):
-                kernel = replace(kernel, origin=np.median(X[:: self.n // 64 + 1] * 1.0, axis=0))
+            if kernel.stationary and not sparse.issparse(X):
+                kernel = replace(kernel, origin=self._origin(dtype, kernel.scale is not None))
         row_bytes = row_width(X) * (12 if sparse.issparse(X) else dtype.itemsize)
         copy_bytes = 0 if kernel.is_ready(X, dtype) else self.n * row_bytes
         one = stored_bytes(plain, X, dtype)
