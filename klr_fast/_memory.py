@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -10,10 +11,9 @@ import psutil
 from klr_fast._slicing import CHUNK_ENTRIES
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_CGROUP_FILES = [
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-]
+# For cgroup versions 2 and 1: the controller, its file with the limit, and the key in memory.stat
+# for what is in use and cannot be reclaimed.
+_CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 def parse_size(size: object) -> float | None:
@@ -35,15 +35,28 @@ def parse_size(size: object) -> float | None:
     return n_bytes
 
 
-def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+@cache
+def _limit_files(root: Path) -> list[tuple[Path, str]]:
+    """Find the limits on this process: a container's, and those of a batch job or its parents."""
+    membership = root / "proc/self/cgroup"
+    found = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller in _CGROUPS:
+            (name, key), path = _CGROUPS[controller], Path(group.lstrip("/"))
+            files = (root / "sys/fs/cgroup" / controller / p / name for p in (path, *path.parents))
+            found += [(file, key) for file in files if file.exists()]
+    return found
+
+
+def free_memory(root: Path = Path("/")) -> float:
     """Bytes that the machine, or the container, can still give."""
     free = psutil.virtual_memory().available
-    for limit_file, stat_file, key in _CGROUP_FILES:
-        if (cgroup / limit_file).exists():
-            limit = (cgroup / limit_file).read_text().strip()
-            stat = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
-            if limit.isdigit():
-                free = min(free, int(limit) - int(stat.get(key, 0)))
+    for file, key in _limit_files(root):
+        limit, stat = file.read_text().strip(), file.with_name("memory.stat")
+        if limit.isdigit():
+            lines = stat.read_text().splitlines() if stat.exists() else ()
+            free = min(free, int(limit) - int(dict(map(str.split, lines)).get(key, 0)))
     return free
 
 
@@ -62,4 +75,4 @@ def require(needed: float, limit: float, advice: str = "") -> None:
 
 def scratch_bytes(n_entries: float) -> float:
     """Room for the temporary blocks of a job that has `n_entries` in all."""
-    return 2e6 + 4 * 8 * min(CHUNK_ENTRIES, n_entries)
+    return 2e6 + 5 * 8 * min(CHUNK_ENTRIES, n_entries)
