@@ -7,7 +7,6 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from distributed import default_client, futures_of
 
 from klr_fast._estimators.table import Encoder, Table
 from klr_fast._memory import budget
@@ -130,8 +129,10 @@ class DaskTable(Table):
 
     def memory(self, max_memory: object) -> float:
         """By default a third of the workers' memory: they start to spill at 60%."""
-        if max_memory is not None or not any(map(futures_of, self.parts)):
+        if max_memory is not None or dask.config.get("scheduler", None) != "dask.distributed":
             return budget(max_memory)
+        from distributed import default_client  # Dask's own threads work without it
+
         limits = default_client().run(_memory_limit).values()
         return sum(limits) / 3 if all(limits) else budget(None)
 

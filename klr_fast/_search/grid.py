@@ -9,7 +9,7 @@ import numpy as np
 from joblib.parallel import effective_n_jobs, get_active_backend
 from scipy.stats import rankdata
 from sklearn.utils.parallel import Parallel, delayed
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from klr_fast._search.folds import Folds, Trial
 from klr_fast._search.walk import Walk
