@@ -36,7 +36,8 @@ from klr_fast.plot import (
     plot_regression,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# Some deprecations within matplotlib 3.8 are UserWarnings too.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "default::DeprecationWarning")
 
 MOONS = make_moons(80, noise=0.2, random_state=0)
 IRIS = load_iris(return_X_y=True)
@@ -141,9 +142,7 @@ def test_pipeline_on_a_frame_with_text_bools_and_gaps(frame, held, ax):
     y = np.where(age / 10 + pay + size + (town == "b") - member > 3.5, "yes", "no")
     pay[0] = size[1] = np.nan
     X = frame({"town": town, "age": age, "member": member, "pay": pay, "size": size})
-    encode = make_column_transformer(
-        (OneHotEncoder(), ["town", "member"]), remainder=SimpleImputer()
-    )
+    encode = make_column_transformer((OneHotEncoder(), [0, 2]), remainder=SimpleImputer())
     model = make_pipeline(encode, StandardScaler(), KLR()).fit(X, y)
     plot_decision_regions(model, X, y, features=("pay", "age"), held=held, resolution=20, ax=ax)
     centres, shown = cells(ax)
