@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
+
+# tqdm.auto would warn at import in a notebook without ipywidgets; the text bar works there too.
+from tqdm import tqdm
 
 from klr_fast._solver.descent import Point
 from klr_fast._solver.problem import Expansion, Observer
@@ -25,8 +27,9 @@ class Monitor(Observer):
         self.inspect: Callable[[Expansion], bool] | None = None
         #: The solver's total weight, and the factor from its units of loss to the user's.
         self.total_weight = self.unit = 1.0
-        self._start = self._work_start = time.perf_counter()
-        self._last_share = 1.0
+        self._start = self._work_start = self._last_shown = time.perf_counter()
+        #: The long step under way, and how far it has come.
+        self._work = ("", 1.0)
         # The stopping rule usually ends a fit at a few per cent of tol.
         self._digits = -math.log(min(max(tol, 1e-16), 0.1) / 30)
         self._bar = None
@@ -50,12 +53,12 @@ class Monitor(Observer):
             train_loss=point.loss * self.unit / self.total_weight,
             train_accuracy=min(1, point.hits / self.total_weight),
         )
+        stop = False
+        if self.inspect is not None:
+            stop = self.inspect(model())
+            self._start += time.perf_counter() - now
         if self._bar is not None:
             self._show(f"iteration {self.n_iter}, objective {point.objective * self.unit:.6g}")
-        if self.inspect is None:
-            return False
-        stop = self.inspect(model())
-        self._start += time.perf_counter() - now
         return stop
 
     def on_gap(self, objective: float, gap: float) -> None:
@@ -68,16 +71,18 @@ class Monitor(Observer):
             self._bar.update(max(0, done - self._bar.n))
 
     def on_work(self, label: str, share: float) -> None:
-        if self._bar is None:
+        if self._bar is None or not share:
             return
-        now = time.perf_counter()
-        if share < self._last_share:
-            self._work_start = now
-        self._last_share = share
-        self._show(f"{label} {share:.0%}, {(now - self._work_start) * (1 / share - 1):.0f} s left")
+        if label != self._work[0] or share < self._work[1]:
+            # A step first reports with part of it done, so it began at the report before.
+            self._work_start = self._last_shown
+        self._work = label, share
+        left = (time.perf_counter() - self._work_start) * (1 / share - 1)
+        self._show(f"{label} {share:.0%}, {left:.0f} s left")
 
     def _show(self, text: str) -> None:
         assert self._bar is not None
+        self._last_shown = time.perf_counter()
         self._bar.set_postfix_str(text, refresh=False)
         self._bar.update(0)
 
