@@ -1,25 +1,26 @@
 """The parts of the estimators' docstrings that they share."""
 
+import inspect
 from typing import TypeVar
 
-T = TypeVar("T")
+T = TypeVar("T", bound=type)
 
 _SHARED = {
-    "kernel": """kernel : str or callable
+    "kernel": """kernel : str or callable, default=<kernel>
         "rbf", "laplacian", "matern", "linear", "poly" or "sobolev", which are compiled; "cosine",
         "chi2" or "precomputed"; one of scikit-learn's kernel functions, which stands for its name;
         or a function of your own.""",
-    "gamma": """gamma : float, array-like of shape (n_features,), "scale", "auto" or None
+    "gamma": """gamma : float, array-like, "scale", "auto" or None, default=<gamma>
         The kernel's coefficient. "scale" is ``1 / (n_features * X.var())`` with the variance
-        weighted by ``sample_weight``; "auto" and None are ``1 / n_features``. The rbf, laplacian
-        and matern kernels also take one value for each feature.""",
+        weighted by ``sample_weight``; "auto" and None are ``1 / n_features`` (None is 1 for chi2).
+        The rbf, laplacian and matern kernels also take one value for each feature.""",
     "kernel_params": """degree : int, default=3
         Degree of the polynomial kernel.
-    coef0 : float
+    coef0 : float, default=<coef0>
         Constant of the polynomial kernel.
     kernel_params : dict, default=None
         ``{"nu": 0.5, 1.5 or 2.5}`` for the Matern kernel, or keyword arguments for a function.
-    fit_intercept : bool
+    fit_intercept : bool, default=<fit_intercept>
         Whether to add an unpenalised constant to each score.""",
     "class_weight": """class_weight : dict or "balanced", default=None
         A factor on the weights of each class. "balanced" gives all classes the same total.""",
@@ -29,9 +30,9 @@ _SHARED = {
     max_memory : int or str, default=None
         Bytes, or text such as "2GB", that fit and predict may allocate beyond their input and
         result. None is half of what the machine or container has free.
-    tol : float
+    tol : float, default=<tol>
         The largest duality gap to accept, as a share of the objective.
-    max_iter : int, default=10000
+    max_iter : int, default=<max_iter>
         The most L-BFGS steps to take; -1 sets no limit.
     random_state : int, RandomState or None, default=0
         Seeds the choice of pivots. An exact fit depends on it only within its tolerance.
@@ -40,8 +41,9 @@ _SHARED = {
     "warm_start": """warm_start : bool, default=False
         Whether to start from the previous fit. The optimum is the same either way.""",
     "fitted": """X_fit_ : {ndarray, sparse array} of shape (n_centres, n_features)
-        The points at which the model's kernel columns are centred. For a precomputed kernel, one
-        column with their positions among the training rows.
+        The points at which the model's kernel columns are centred: training rows, or landmarks.
+        For a precomputed kernel, one column with their positions among the training rows. An exact
+        linear classifier may hold the rows of ``coef_`` here instead.
     gamma_ : float, ndarray or None
         The gamma used, if the kernel has one.
     n_iter_ : int
@@ -98,11 +100,14 @@ _SHARED = {
 
 
 def with_shared_docs(cls: T) -> T:
-    """Fill in the {names} in a class's docstring."""
+    """Fill in the {names} in a class's docstring, with the <defaults> of its constructor."""
     if cls.__doc__:
         # From Python 3.13 the compiler strips a docstring's indentation.
         stripped = "\n    Parameters\n" not in cls.__doc__
         for name, text in _SHARED.items():
             text = text.replace("\n    ", "\n") if stripped else text
             cls.__doc__ = cls.__doc__.replace(f"{{{name}}}", text)
+        for name, parameter in inspect.signature(cls).parameters.items():
+            default = repr(parameter.default).replace("'", '"')
+            cls.__doc__ = cls.__doc__.replace(f"<{name}>", default)
     return cls
