@@ -113,9 +113,6 @@ def test_warm_start_after_the_targets_or_weights_changed(case):
     assert_same_optimum(warm, X, y, X_new)
 
 
-@pytest.mark.parametrize(
-    "case", [pair for pair in CASES if pair != ("svc", "float32")], ids="-".join, indirect=True
-)
 def test_warm_start_after_parameters_changed(case):
     X, y, X_new, _ = case.data()
     warm = case.model.set_params(warm_start=True).fit(X, y)
@@ -275,7 +272,9 @@ def test_a_search_counts_its_fits(search, n_jobs, capsys):
     X, y, *_ = Case("logistic", "exact").data(extra_rows=-300)
     with joblib.parallel_config("threading"):
         clone(search).set_params(gammas=[0.1, 1], cv=3, n_jobs=n_jobs, verbose=1).fit(X, y)
-    assert re.match(r"search: 100%.* 12/12 ", capsys.readouterr().err.split("\r")[-1])
+    cells, refit, _ = (line.split("\r")[-1] for line in capsys.readouterr().err.split("\n"))
+    assert re.match(r"search: 100%.* 12/12 ", cells)
+    assert refit.startswith("fit: 100%")
 
 
 FIT = """
