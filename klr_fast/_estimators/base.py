@@ -24,13 +24,14 @@ from klr_fast._checks import (
     tidy,
 )
 from klr_fast._estimators.monitor import Monitor
+from klr_fast._estimators.needs import least_memory
 from klr_fast._estimators.predictor import Predictor
 from klr_fast._estimators.recipe import gamma_of, make_recipe
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._estimators.training import train
 from klr_fast._losses import Loss
-from klr_fast._memory import parse_size
+from klr_fast._memory import parse_size, require
 from klr_fast._primitives import own_cores
 from klr_fast._solver.problem import Expansion, Settings, Solution
 from klr_fast._typing import Array, Matrix
@@ -209,6 +210,9 @@ class KernelModel(Predictor):
         columns = ["objective", "gap", "time", *(f"{s}_{m}" for s in sets for m in self._metrics)]
         self.objective_ = self.dual_gap_ = 0.0
         models, settings = [], self._settings(problems[0][1], table)
+        k = max(targets.n_scores for targets, _, _ in problems)
+        advice = ", or set n_components" if landmarks is None else ""
+        require(least_memory(table, k, self._recipe, landmarks), settings.memory, advice)
         with Monitor(columns, self.tol, bool(self.verbose)) as monitor:
             for targets, loss, C in problems:
                 settings = replace(settings, loss=loss)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from klr_fast._checks import (
@@ -76,7 +77,9 @@ class Predictor(Stored):
         if limit := parse_size(self.max_memory):
             require(scratch_bytes((n + self.X_fit_.shape[0]) * max(row_width(X), 256)), limit)
         by_matrix = self._recipe[0] in ("linear", "precomputed")
-        step = CHUNK_ENTRIES / max(4 * k, row_width(X) if by_matrix else 1)
+        # A slice of sparse rows is a copy.
+        copies = 4 if sparse.issparse(X) else by_matrix
+        step = CHUNK_ENTRIES / max(4 * k, copies * row_width(X))
         out = None
         with own_cores(), np.errstate(over="ignore", invalid="ignore"):
             for rows in spans(n, step):

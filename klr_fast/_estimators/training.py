@@ -11,7 +11,6 @@ from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel
-from klr_fast._memory import require
 from klr_fast._solver import fixed
 from klr_fast._solver.exact_path import Task, solve_exact
 from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
@@ -56,7 +55,6 @@ def _train_exact(
     if len(kept) < len(weight):
         # Rows without weight would only lengthen the passes.
         copy_bytes = len(kept) * table.row_width * (X.dtype.itemsize + 8 * sparse.issparse(X))
-        require(copy_bytes, memory)
         X, encoded, weight = X[kept], np.ascontiguousarray(encoded[:, kept]), weight[kept]
         memory -= copy_bytes
         if guess is not None and guess.support is not None:
@@ -85,7 +83,6 @@ def train(
     """Solve at each C in turn, and report the solution in the solver's units."""
     k, Cs = targets.n_scores, [C * targets.weight_scale for C in Cs]
     shape = fixed.Shape(table.n_rows, table.n_features, table.row_width, k)
-    require(8 * table.n_rows * (k + 2), settings.memory)
     if landmarks is not None:
         if isinstance(table, LocalTable):
             kernel, X = kernel_and_rows(recipe, table)

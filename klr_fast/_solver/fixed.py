@@ -7,10 +7,9 @@ import numpy as np
 from sklearn.utils.extmath import row_norms
 
 from klr_fast._kernels.base import FLOAT64, Kernel
-from klr_fast._memory import require, scratch_bytes
 from klr_fast._slicing import CHUNK_ENTRIES, spans, take
 from klr_fast._solver import block as blocks
-from klr_fast._solver.allowance import Allowance, plan_fixed, selection_bytes
+from klr_fast._solver.allowance import Allowance, n_candidates, plan_fixed
 from klr_fast._solver.basis import Basis, GrowingBasis, inverse_transpose
 from klr_fast._solver.block import Block
 from klr_fast._solver.features import Centred, Landmarks
@@ -19,8 +18,6 @@ from klr_fast._solver.rows import LocalRows, Rows
 from klr_fast._solver.solver import Solver
 from klr_fast._typing import Array, Matrix
 
-# Landmarks are chosen among a sample of the rows, which keeps that step's cost independent of n.
-_ROWS_PER_LANDMARK, _LEAST_SAMPLE = 6, 4000
 _N_SKETCHES = 8
 # Sparse input with more features is never made dense, not even a block at a time.
 _NARROW = 128
@@ -89,10 +86,8 @@ def landmark_basis(
     given = not isinstance(landmarks, int)
     n_weighted = rows.sum(blocks.n_weighted)
     count = min(landmarks, n_weighted) if isinstance(landmarks, int) else landmarks.shape[0]
-    n_sampled = count if given else min(n_weighted, max(_ROWS_PER_LANDMARK * count, _LEAST_SAMPLE))
+    n_sampled = count if given else n_candidates(n_weighted, count)
     row_bytes, n, k = 12 * shape.row_width, shape.n_rows, shape.n_scores
-    held = 8 * n * (k + 2) + scratch_bytes(n * count)
-    require(held + selection_bytes(n_sampled, count, row_bytes), settings.memory)
     allowance = plan_fixed(settings.memory, n, k, count, count * (16 * count + 2 * row_bytes))
     if given:
         pool: Rows = LocalRows.of(landmarks, np.zeros((0, count)), np.ones(count), settings.seed)

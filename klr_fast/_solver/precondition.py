@@ -6,7 +6,7 @@ import numpy as np
 
 from klr_fast import _primitives as primitives
 from klr_fast._losses import Loss
-from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, spans
+from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, row_width, spans
 from klr_fast._solver.basis import Basis
 from klr_fast._solver.block import Block
 from klr_fast._solver.rows import add_up
@@ -14,7 +14,7 @@ from klr_fast._typing import Array
 
 # The work, in sweeps, that the leading block may take at most, and that a sample above the least
 # may take.
-_MOST_SWEEPS, _USUAL_SWEEPS = 40, 3
+_MOST_SWEEPS, _USUAL_SWEEPS = 40.0, 3.0
 # Work not worth saving, in multiply-adds.
 _LEAST_WORK = 3e7
 # Sampled rows per function. Fewer leave the estimate's spectrum too wide.
@@ -56,7 +56,8 @@ def _sampled_hessians(
 
     assert block.source is not None
     distinct = np.unique(rows)
-    step = min(4 * CHUNK_ENTRIES / block.source.width, 4 * CALL_WORK / size**2)
+    width = max(block.source.width, row_width(block.X))
+    step = min(4 * CHUNK_ENTRIES / width, 4 * CALL_WORK / size**2)
     return add_up(map(hessians, spans(len(distinct), step) or [slice(0, 0)]))
 
 
