@@ -46,7 +46,15 @@ def tidy(X: Matrix) -> Matrix:
     return X
 
 
+def refuse_masked(**arrays: Any) -> None:
+    """scikit-learn's checks drop a mask, and would take the filler beneath it for data."""
+    for name, array in arrays.items():
+        if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+            raise ValueError(f"{name} has masked entries. Drop or impute them.")
+
+
 def check_rows(X: Any, name: str = "X") -> Matrix:
+    refuse_masked(**{name: X})
     return tidy(check_array(X, input_name=name, **ROWS))
 
 
@@ -56,6 +64,7 @@ def check_weights(weight: Any, n_rows: int) -> Array:
         return np.ones(n_rows)
     if isinstance(weight, numbers.Real):
         weight = np.full(n_rows, weight)
+    refuse_masked(sample_weight=weight)
     weight = check_array(
         weight,
         ensure_2d=False,

@@ -9,7 +9,7 @@ from sklearn.metrics import pairwise
 from sklearn.utils import check_array
 
 from klr_fast import _primitives as primitives
-from klr_fast._checks import check_rows, result_dtype
+from klr_fast._checks import check_rows, refuse_masked, result_dtype
 from klr_fast._kernels import named
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
 from klr_fast._kernels.compiled import CompiledKernel
@@ -115,7 +115,7 @@ def pairwise_kernels(
         params = {key: params[key] for key in named.PARAMETERS[name] if key in params}
     X, Y = _check_pair(X, Y)
     kernel, working = _build(name, params, X, Y)
-    with primitives.own_cores():
+    with primitives.own_cores(), np.errstate(over="ignore"):
         return _gram(kernel, X, Y, working)
 
 
@@ -179,6 +179,7 @@ def kernel_matmul(
     if name == "precomputed":
         raise ValueError("kernel_matmul computes the kernel; multiply a precomputed one with @.")
     X, Y = _check_pair(X, Y)
+    refuse_masked(V=V)
     V = check_array(V, ensure_2d=False, dtype=[np.float64, np.float32], input_name="V")
     if len(V) != Y.shape[0]:
         raise ValueError(f"V has {len(V)} rows, but Y has {Y.shape[0]}.")

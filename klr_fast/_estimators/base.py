@@ -21,6 +21,7 @@ from klr_fast._checks import (
     check_rows,
     check_weights,
     is_dask,
+    refuse_masked,
     tidy,
 )
 from klr_fast._estimators.monitor import Monitor
@@ -135,8 +136,12 @@ class KernelModel(Predictor):
         check_scalar(self.verbose, "verbose", (numbers.Integral, np.bool_), min_val=0)
         for name in ("fit_intercept", "warm_start"):
             check_scalar(getattr(self, name), name, (bool, np.bool_))
+        if isinstance(self.n_components, bool):
+            raise TypeError("n_components must be a number of landmarks, or an array of them.")
         if np.isscalar(self.n_components):
             check_scalar(self.n_components, "n_components", numbers.Integral, min_val=1)
+        if not isinstance(self.random_state, np.random.RandomState | None):
+            check_scalar(self.random_state, "random_state", numbers.Integral, min_val=0)
         parse_size(self.max_memory)
 
     def _read(self, X: Any, y: Any, sample_weight: Any) -> Table:
@@ -144,6 +149,7 @@ class KernelModel(Predictor):
         if not is_dask(X):
             if is_dask(y) or is_dask(sample_weight):
                 raise TypeError("y and sample_weight can be Dask arrays only if X is one.")
+            refuse_masked(X=X, y=y)
             X, y = validate_data(self, X, y, **ROWS, **self._y_checks)
             if sparse.issparse(y):
                 y = y.toarray()
@@ -178,7 +184,7 @@ class KernelModel(Predictor):
 
     def _settings(self, loss: Loss, table: Table) -> Settings:
         seed = self.random_state
-        if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
+        if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
         max_iter = math.inf if self.max_iter == -1 else self.max_iter
         memory = table.memory(self.max_memory)

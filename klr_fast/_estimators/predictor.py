@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from klr_fast._checks import (
     ROWS,
     is_dask,
+    refuse_masked,
     result_dtype,
     tidy,
 )
@@ -72,6 +73,7 @@ class Predictor(Stored):
             # The copy keeps the lazy result true to this fit, whatever becomes of the estimator.
             function = partial(Predictor._predict, copy.copy(self), finish=finish)
             return map_rows(function, X, finish(np.zeros((k, 1)), result_dtype(X)))
+        refuse_masked(X=X)
         X = tidy(validate_data(self, X, reset=False, **ROWS))
         n, dtype = X.shape[0], result_dtype(X)
         if limit := parse_size(self.max_memory):

@@ -41,14 +41,14 @@ class Table(ABC):
 
     def weight_and_variance(self, of_targets: bool) -> tuple[float, Any, Array]:
         """Return the total weight, and the mean and variance of X's entries or y's columns."""
-        total = sum(self.each(_weight))
-        if not 0 < total < np.inf:
-            raise ValueError("sample_weight must have a finite sum, and not be all zero.")
         with np.errstate(over="ignore", invalid="ignore"):
+            total = check_total(sum(self.each(_weight)))
             mean = sum(self.each(_moment, of_targets, 1, 0.0)) / total
             variance = sum(self.each(_moment, of_targets, 2, mean)) / total
         if not np.isfinite(variance).all():
-            raise ValueError(f"The variance of {'y' if of_targets else 'X'} overflows. Scale it.")
+            # None among the targets becomes NaN only after scikit-learn has checked them.
+            subject = "y has missing values, or its variance" if of_targets else "The variance of X"
+            raise ValueError(f"{subject} overflows. Clean or scale it.")
         # The mean's own rounding error is no spread.
         return total, mean, np.where(np.sqrt(variance) > 1e-14 * np.abs(mean), variance, 0)
 
@@ -70,6 +70,12 @@ class LocalTable(Table):
         return LocalRows.of(self.X, *encode(self.y, self.weight), seed)
 
 
+def check_total(weight: float) -> float:
+    if not 0 < weight < np.inf:
+        raise ValueError("sample_weight must have a finite sum, and not be all zero.")
+    return weight
+
+
 def _weight(X: Matrix, y: Array, weight: Array) -> float:
     return float(weight.sum())
 
@@ -77,6 +83,8 @@ def _weight(X: Matrix, y: Array, weight: Array) -> float:
 def _moment(X: Matrix, y: Array, weight: Array, of_targets: bool, power: int, about: Any) -> Any:
     """Sum the rows' weighted moments: for each column of y, or averaged over X's columns."""
     if of_targets:
+        if y.dtype.kind not in "fiub":
+            raise TypeError(f"y must hold numbers, not strings or dates; got dtype {y.dtype}.")
         return weight @ (y.reshape(len(y), -1).astype(np.float64) - about) ** power
     total, d = 0.0, X.shape[1]
     for rows in spans(len(weight), CHUNK_ENTRIES / 8 / row_width(X)):

@@ -1,5 +1,6 @@
 """From labels or numbers to the solver's targets, and from its scores back."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from klr_fast._estimators.table import Table
+from klr_fast._estimators.table import Table, check_total
 from klr_fast._solver.problem import Expansion
 from klr_fast._typing import Array, Matrix
 
@@ -16,12 +17,20 @@ _ABSENT = -1000.0
 
 
 def _labels(X: Matrix, y: Array, weight: Array) -> Array:
-    if y.dtype.kind == "O" and len({isinstance(label, str) for label in y}) > 1:
-        raise ValueError("y mixes text labels with missing values or numbers.")
+    if y.dtype.kind == "O" and (None in y or len({isinstance(label, str) for label in y}) > 1):
+        raise ValueError("y has missing values, or mixes text labels with numbers.")
     # Integers, booleans and text are always labels, and the general check takes a millisecond.
     if y.dtype.kind not in "iubU":
         check_classification_targets(y)
-    return np.unique(y)
+        return np.unique(y)
+    labels = np.unique(y)
+    # Time and memory grow with the classes, so this slip would look like a hang.
+    if len(labels) > max(20, len(y) / 2):
+        warnings.warn(
+            f"y has {len(labels)} classes in {len(y)} rows. For regression, use KernelRidge.",
+            stacklevel=2,
+        )
+    return labels
 
 
 def find_classes(table: Table) -> Array:
@@ -49,8 +58,7 @@ class ClassTargets:
     @classmethod
     def of(cls, table: Table, classes: Array, class_weight: Any, softmax: bool) -> "ClassTargets":
         totals = np.sum(table.each(_class_totals, classes), axis=0)
-        if not 0 < totals.sum() < np.inf:
-            raise ValueError("sample_weight must have a finite sum, and not be all zero.")
+        check_total(totals.sum())
         if isinstance(class_weight, str) and class_weight == "balanced":
             mean = totals.sum() / np.count_nonzero(totals)
             factors = mean / np.where(totals > 0, totals, np.inf)

@@ -19,16 +19,26 @@ from klr_fast._typing import Array, Matrix
 
 # With more features than rows and than this, the linear kernel's matrix is the smaller problem.
 _WIDE = 1000
+# A column this many times the others' spread leaves them half of an inner product's digits.
+_UNEVEN = 1e4
 # Up to this many rows, ridge gives every row its coefficient as scikit-learn does.
 _DENSE_ROWS = 20_000
+
+
+def _is_uneven(X: Array) -> bool:
+    """Whether inner products would round most columns away, as beside a timestamp."""
+    low, high = X.min(axis=0).astype(np.float64), X.max(axis=0).astype(np.float64)
+    spreads = (high - low)[high > low]
+    return bool(spreads.size and max(high.max(), -low.min()) > _UNEVEN * np.median(spreads))
 
 
 def uses_features(recipe: Recipe, table: Table) -> bool:
     """Whether an exact fit takes the features as its basis."""
     if recipe[0] != "linear":
         return False
-    narrow = table.n_features <= max(table.n_rows, _WIDE)
-    return narrow or (isinstance(table, LocalTable) and sparse.issparse(table.X))
+    if table.n_features <= max(table.n_rows, _WIDE):
+        return True
+    return isinstance(table, LocalTable) and (sparse.issparse(table.X) or _is_uneven(table.X))
 
 
 def kernel_and_rows(recipe: Recipe, table: LocalTable) -> tuple[Kernel, Matrix]:

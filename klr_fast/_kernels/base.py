@@ -41,7 +41,7 @@ class Kernel(ABC):
         """Return K(x, x) for each row."""
         values = np.empty(X.shape[0])
         for rows in spans(len(values), 64):
-            values[rows] = self.block(X[rows], self.points(X[rows])).diagonal()
+            values[rows] = diagonal_of(self.block(X[rows], self.points(X[rows])))
         return check_finite(values)
 
     def block(self, X: Matrix, Y: Matrix, dtype: np.dtype = FLOAT64) -> Array:
@@ -100,6 +100,17 @@ class Kernel(ABC):
     def is_ready(self, X: Matrix, dtype: np.dtype) -> bool:
         """Whether these rows are points already, so that converting them takes no memory."""
         return isinstance(X, np.ndarray) and X.dtype == dtype and X.flags.c_contiguous
+
+
+def diagonal_of(K: Matrix) -> Array:
+    """Return the diagonal. Rows with a zero there get no pivot, and so no later check."""
+    diagonal = K.diagonal()
+    if not diagonal.any() and (K.max() or K.min()):
+        raise ValueError(
+            "The kernel is zero between each row and itself but not between rows, so it is not "
+            "positive semi-definite. If these are distances D, use exp(-gamma * D)."
+        )
+    return diagonal
 
 
 def check_finite(values: Array) -> Array:

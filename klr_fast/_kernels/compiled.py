@@ -12,6 +12,9 @@ from klr_fast._primitives import Spec
 from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, row_width, spans
 from klr_fast._typing import Array, Matrix
 
+# Within this many length scales of the origin, rounding a feature costs a kernel value under 1e-13.
+_FAR = 100
+
 
 def _check_unit_cube(X: Matrix) -> None:
     values = X.data if sparse.issparse(X) else X
@@ -65,7 +68,10 @@ class CompiledKernel(Kernel):
         if self.scale is None or sparse.issparse(X) or sparse.issparse(Y):
             return self
         # Scaling rounds each feature, and would blur the differences of rows far from the origin.
-        return replace(self, origin=Y[0])
+        if np.abs(Y[0] * self.scale).max() < _FAR:
+            return self
+        # No row is further from this point than from zero. From an outlier, all others would be.
+        return replace(self, origin=np.clip(0.0, Y.min(axis=0), Y.max(axis=0)))
 
     def is_ready(self, X: Matrix, dtype: np.dtype) -> bool:
         return self.origin is None and self.scale is None and super().is_ready(X, dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
+from klr_fast._kernels.base import FLOAT64, Kernel, check_finite, diagonal_of
 from klr_fast._slicing import row_width
 from klr_fast._typing import Array, Matrix
 
@@ -61,7 +61,7 @@ class MatrixKernel(Kernel):
         _write(self.matrix[rows, columns], out)
 
     def diagonal(self, X: Matrix) -> Array:
-        return self.matrix.diagonal()[X[:, 0]].astype(FLOAT64)
+        return diagonal_of(self.matrix)[X[:, 0]].astype(FLOAT64)
 
 
 def _as_index(positions: Array) -> Array | slice:

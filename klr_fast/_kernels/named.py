@@ -66,6 +66,8 @@ def check_gamma(gamma: Any, name: str, n_features: int) -> float | Array:
         return 1.0 if name == "chi2" else 1 / n_features
     if isinstance(gamma, numbers.Real | str):
         return check_real(gamma, "gamma", least=0)
+    if np.asarray(gamma).dtype.kind not in "fiub":
+        raise TypeError(f"gamma must be a number, or one for each feature; got {gamma!r}.")
     values = np.array(gamma, dtype=np.float64)
     if values.ndim == 0:
         return check_real(float(values), "gamma", least=0)

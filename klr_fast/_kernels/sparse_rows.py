@@ -32,10 +32,11 @@ def _dense(X: Matrix, dtype: np.dtype) -> Array:
 
 
 def _squared_distances(X: Matrix, Y: Matrix) -> Array:
-    norms = np.add.outer(row_norms(X, squared=True), row_norms(Y, squared=True))
-    D = norms - 2 * safe_sparse_dot(X, Y.T, dense_output=True)
-    # As in the compiled tiles, pairs that lost over 10 bits to cancellation are redone.
-    i, j = np.nonzero(~(norms <= 1024 * D))
+    with np.errstate(over="ignore", invalid="ignore"):
+        norms = np.add.outer(row_norms(X, squared=True), row_norms(Y, squared=True))
+        D = norms - 2 * safe_sparse_dot(X, Y.T, dense_output=True)
+        # As in the compiled tiles, pairs that overflowed or lost over 10 bits are redone.
+        i, j = np.nonzero(~(norms <= 1024 * D))
     for some in spans(len(i), CHUNK_ENTRIES / (row_width(X) + row_width(Y))):
         D[i[some], j[some]] = row_norms(X[i[some]] - Y[j[some]], squared=True)
     return D
