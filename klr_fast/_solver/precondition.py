@@ -21,14 +21,22 @@ _LEAST_WORK = 3e7
 _ROWS_PER_FUNCTION = 3
 
 
+def _importance(block: Block) -> Array:
+    """How much the basis rests on each row. Added functions rest on what the pivots left."""
+    left = np.maximum(block.unexplained, 0)
+    if not left.any():
+        return block.weight * block.leverage
+    return block.weight * (block.leverage + left * (0.3 * np.mean(block.leverage) / left.mean()))
+
+
 def _total_chance(block: Block, loss: Loss) -> Array:
-    return loss.curvature(block.residual) @ (block.weight * block.leverage)
+    return loss.curvature(block.residual) @ (_importance(block))
 
 
 def _with_sample(block: Block, loss: Loss, rate: Array, C: float) -> Block:
     """Draw rows for each class in proportion to curvature times leverage."""
     h = loss.curvature(block.residual[: len(rate)])
-    importance = block.weight * block.leverage
+    importance = _importance(block)
     h *= rate[:, None]
     with np.errstate(divide="ignore"):
         drawn = np.flatnonzero(h > block.lottery / importance)
