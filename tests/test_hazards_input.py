@@ -1,7 +1,5 @@
 """Data in the forms that users have it, and data or parameters that must be refused."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -9,7 +7,7 @@ import pytest
 import reference
 from scipy import sparse
 from scipy.spatial.distance import cdist
-from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.exceptions import NotFittedError
 from subjects import (
     answers,
     build,
@@ -93,7 +91,7 @@ def given(request, tmp_path):
 @every_estimator
 @pytest.mark.parametrize(
     "params",
-    [{}, {"kernel": "linear"}, {"kernel": "poly", "n_components": pixels()[0][:9]}],
+    [{}, {"kernel": "linear"}, {"kernel": "poly", "n_components": 9}],
     ids=["rbf", "linear", "landmarks"],
 )
 def test_estimators_take_any_form(name, params, given):
@@ -405,10 +403,10 @@ def test_bad_kernel_functions_and_matrices(name):
 @pytest.mark.parametrize("kernel", ["rbf", "linear"])
 @pytest.mark.parametrize("n", [60, 700])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+# Ridge's tol is finer than such a matrix can certify on held-out rows, and a search says so.
+@pytest.mark.filterwarnings("ignore:.* of the search's fits ended .* tol=1e-10")
 def test_a_kernel_rounded_to_float32_is_accepted(name, kernel, n, dtype):
     X, y = noisy_classes(n, 2)
     K = np.float32(reference.kernel(kernel, X, X, 0.1)).astype(dtype)
-    if "Ridge" in name:  # its tol is finer than such a matrix can certify, and the fit says so
-        warnings.simplefilter("ignore", ConvergenceWarning)
     got = answers(build(name, 1.0, kernel="precomputed").fit(K, y), K)
     assert abs(got - answers(build(name, 1.0, 0.1, kernel).fit(X, y), X)).max() < 1e-3

@@ -257,3 +257,20 @@ def test_an_outlier_among_the_training_rows(name, gamma, row):
     X, y = noisy_classes()
     X[row] = 1e20
     assert_optimal(name, X, y, X, gamma=gamma)
+
+
+@every_estimator
+def test_a_column_that_is_mostly_a_huge_filler(name):
+    """Centring on the median would round the real values away."""
+    X, y = noisy_classes(90, 20)
+    X[np.arange(90) % 3 > 0, 19] = 1e20
+    assert_optimal(name, X, y, X, gamma=0.05)
+
+
+@pytest.mark.parametrize("name", LOGISTIC)
+def test_new_rows_when_training_probabilities_are_saturated(name):
+    """On wide, sparse counts the training rows settle long before the others."""
+    X = (np.random.default_rng(0).uniform(size=(330, 1100)) < 0.04) * 100.0
+    y, K = np.arange(30) % 2, X @ X[:30].T
+    model = build(name, kernel="linear").fit(sparse.csr_array(X[:30]), y)
+    assert abs(model.predict_proba(X) - reference.newton(K[:30], y, 10.0).proba(K)).max() < 1e-3
