@@ -69,7 +69,10 @@ def install(extra: str | None = None) -> None:
 def build(extra: str | None = None) -> None:
     install(extra)
     sources = [ROOT / "setup.py", *sorted((ROOT / "src_cython").glob("*.p[xy]?"))]
-    settings = [os.environ.get(name) for name in ("CC", "CFLAGS", "LDFLAGS", "KLR_FAST_SANITIZE")]
+    settings = [
+        os.environ.get(name)
+        for name in ("CC", "CFLAGS", "CPPFLAGS", "LDFLAGS", "KLR_FAST_SANITIZE")
+    ]
     inputs = [ROOT, PYPROJECT["build-system"], settings, [file.read_bytes() for file in sources]]
     missing = not any(
         file.suffix != ".pyi" for file in (ROOT / "klr_fast/_primitives").glob("_baseline.*")
@@ -101,7 +104,7 @@ def bench(*arguments: str) -> None:
         try:
             install("peers")
         except subprocess.CalledProcessError:
-            print("The optional peers do not install here; going on without.", file=sys.stderr)
+            print("The optional peers do not install here.", file=sys.stderr)
     python("-m", "benchmarks", *arguments)
 
 

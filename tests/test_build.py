@@ -114,7 +114,8 @@ def test_the_stub_matches_the_compiled_functions():
 
 @pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer holds on to freed memory")
 def test_a_thousand_fits_do_not_grow_the_process():
-    result = run_python(MANY_FITS)
+    # Left to adapt this threshold, glibc keeps a few freed megabytes that come and go.
+    result = run_python(MANY_FITS, MALLOC_MMAP_THRESHOLD_="65536")
     assert result.returncode == 0, result.stderr
     before, after = np.loadtxt(result.stdout.splitlines())
     memory, objects, threads = after - before

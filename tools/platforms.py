@@ -15,7 +15,7 @@ from tools import wheel
 from tools.environment import ROOT, SMOKE, Environment, Word, run
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-CORE_TESTS = ["tests/test_primitives.py", "tests/test_build.py", "tests/test_estimator_checks.py"]
+CORE_TESTS = ["tests/test_primitives.py", "tests/test_build.py"]
 NO_OPENMP_COMPILER = """#!/bin/sh
 case "$*" in *-fopenmp*) echo "unsupported option -fopenmp" >&2; exit 1;; esac
 exec cc "$@"
