@@ -57,10 +57,11 @@ class Case:
     def pick(self, options):
         return options[self.rng.integers(len(options))]
 
-    def frozen(self, values):
-        """A read-only copy that ends with its allocation, and may start off a vector boundary."""
-        offset = self.pick([0, 1, 3])
-        array = np.empty(offset + values.size, self.dtype)[offset:].reshape(values.shape)
+    def frozen(self, values, dtype=None):
+        """A read-only copy that ends with its allocation, and may start at any byte."""
+        dtype, offset = np.dtype(dtype or self.dtype), self.pick([0, 0, 8, 24, 3])
+        memory = np.empty(offset + values.size * dtype.itemsize, np.uint8)
+        array = np.ndarray(values.shape, dtype, memory, offset)
         array[...] = values
         array.flags.writeable = False
         return array
@@ -223,7 +224,8 @@ def draw_targets(case, loss, n):
     targets = (labels == (np.arange(k)[:, None] if k > 1 else [[1]])).astype(float)
     if loss == "squared_error":
         targets = case.rng.normal(size=(k, n))
-    return labels, targets, case.rng.choice([0, 1e-8, 1, 2.5, 1e6], n)
+    weight = case.rng.choice([0, 1e-8, 1, 2.5, 1e6], n)
+    return labels, case.frozen(targets, float), case.frozen(weight, float)
 
 
 def plain_loss(loss, scores, labels, targets):

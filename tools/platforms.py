@@ -11,7 +11,6 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from tools import wheel
 from tools.environment import ROOT, SMOKE, Environment, Word, run
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -58,12 +57,6 @@ def assert_x86_vectorised(folder: Path) -> None:
     assert_vectorised(folder, "_baseline", r"mulp[sd] .*xmm")
     assert_vectorised(folder, "_avx2", r"vfn?madd\d+p[sd] .*ymm")
     assert_vectorised(folder, "_avx512", r"vfn?madd\d+p[sd] .*zmm")
-
-
-def test_installed(clean: Environment, *pytest_arguments: str) -> None:
-    """Run the checkout's tests on the package in `clean`."""
-    copy_checkout(clean.folder / "copy", "klr_fast", "build")
-    run(clean.programs / "python", "-m", "pytest", *pytest_arguments, cwd=clean.folder / "copy")
 
 
 def gcc(folder: Path, options: argparse.Namespace) -> None:
@@ -117,25 +110,19 @@ def aarch64(folder: Path, options: argparse.Namespace) -> None:
             run(*emulated, *arguments, cwd=folder, PYTHONPATH=str(folder))
 
 
-def git(folder: Path, options: argparse.Namespace) -> None:
+def git(folder: Path, options: argparse.Namespace, *pins: str) -> None:
+    """Install the last commit in a new environment, and run the checkout's tests on it."""
+    commit = output("git", "rev-parse", "HEAD").strip()
     clean = Environment.create(folder, options.python or sys.executable)
-    clean.install(
-        f"klr_fast[test] @ git+{ROOT.as_uri()}@{output('git', 'rev-parse', 'HEAD').strip()}"
-    )
+    clean.install(f"klr_fast[test] @ git+{ROOT.as_uri()}@{commit}", *pins)
     clean.python(SMOKE)
-    test_installed(clean, *options.tests)
+    copy_checkout(folder / "copy", "klr_fast", "build")
+    run(clean.programs / "python", "-m", "pytest", *options.tests, cwd=folder / "copy")
 
 
 def oldest(folder: Path, options: argparse.Namespace) -> None:
-    tag = "cp{}{}".format(*sys.version_info)
-    built = max(wheel.DIST.glob(f"*-{tag}-*.whl"), key=os.path.getmtime, default=None)
-    if built is None:
-        sys.exit("Run `python run.py wheel` first.")
-    floors = [re.sub(r">=(.*)", r"==\1.*", package) for package in PROJECT["dependencies"]]
-    clean = Environment.create(folder)
-    clean.install("--only-binary", ":all:", f"{built}[test]", *floors)
-    clean.python(SMOKE)
-    test_installed(clean, *options.tests)
+    """pip still compiles against the newest SciPy, so this also tries its BLAS interface."""
+    git(folder, options, *(re.sub(r">=(.*)", r"==\1.*", p) for p in PROJECT["dependencies"]))
 
 
 if __name__ == "__main__":
@@ -143,7 +130,7 @@ if __name__ == "__main__":
     by_name = {check.__name__: check for check in checks}
     parser = argparse.ArgumentParser(prog="python run.py platforms", description=__doc__)
     parser.add_argument("check", choices=by_name)
-    parser.add_argument("--python", help="the interpreter for `git`, or an ARM one for `aarch64`")
+    parser.add_argument("--python", help="the interpreter for git, oldest or aarch64")
     parser.add_argument(
         "--tests", nargs=argparse.REMAINDER, default=CORE_TESTS, help="arguments for pytest"
     )

@@ -76,8 +76,16 @@ def _team(work: float) -> Team:
     return form_team(_baseline.max_threads(), work)
 
 
+def _aligned(*arrays: Array) -> list[Array]:
+    """Copy those whose items straddle their natural boundaries, which C leaves undefined.
+
+    Such arrays are views of a file or of a message, as when Dask moves a block between workers.
+    """
+    return [array if array.flags.aligned else array.copy() for array in arrays]
+
+
 def _like(values: Array | None, other: Array) -> Array | None:
-    return None if values is None else np.ascontiguousarray(values, other.dtype)
+    return None if values is None else _aligned(np.ascontiguousarray(values, other.dtype))[0]
 
 
 def _size(panels: Sequence[Array]) -> int:
@@ -105,12 +113,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 def gram(spec: Spec, X: Array, Y: Array, out: Array) -> None:
     """Write K(X, Y) into `out`, whose rows must be contiguous."""
-    backend.gram(spec, X, Y, out, *_team(out.size * (X.shape[1] + FORMULA_COST)))
+    backend.gram(spec, *_aligned(X, Y), out, *_team(out.size * (X.shape[1] + FORMULA_COST)))
 
 
 def finish(spec: Spec, reduced: Array, out: Array) -> None:
     """Write the kernel's formula of `reduced` into `out`, which must be another array."""
-    backend.finish(spec, reduced, out, *_team(out.size * FORMULA_COST))
+    backend.finish(spec, *_aligned(reduced), out, *_team(out.size * FORMULA_COST))
 
 
 def mirror(K: Array) -> None:
@@ -123,11 +131,12 @@ def kernel_products(
 ) -> tuple[Array, Array]:
     """Return U @ K and V @ K.T in float64 without storing K = K(X, Y). None gives an empty one."""
     team = _team(len(X) * len(Y) * (X.shape[1] + FORMULA_COST))
-    return backend.kernel_products(spec, X, Y, _like(U, X), _like(V, X), *team)
+    return backend.kernel_products(spec, *_aligned(X, Y), _like(U, X), _like(V, X), *team)
 
 
 def products(panels: Sequence[Array], U: Array | None, V: Array | None) -> tuple[Array, Array]:
     """Return U @ L and V @ L.T in float64. None gives an empty one."""
+    panels = _aligned(*panels)
     first = panels[0]
     return backend.products(first, panels, _like(U, first), _like(V, first), *_team(_size(panels)))
 
@@ -136,10 +145,13 @@ def loss_gradient(
     loss: str, panels: Sequence[Array], coef: Array, targets: Array, weight: Array
 ) -> tuple[float, float, Array]:
     """Return the loss of the scores coef @ [1, L].T, its hits' weight, and minus its gradient."""
+    panels = _aligned(*panels)
     first = panels[0]
     team = _team(len(coef) * (_size(panels) + len(first) * FORMULA_COST))
     W, intercept = _like(coef[:, 1:], first), coef[:, 0].copy()
-    return backend.loss_gradient(loss, first, panels, W, intercept, targets, weight, *team)
+    return backend.loss_gradient(
+        loss, first, panels, W, intercept, *_aligned(targets, weight), *team
+    )
 
 
 def residuals(
@@ -147,12 +159,13 @@ def residuals(
 ) -> tuple[float, float, Array]:
     """Return the loss, the weight of the hits, and minus each row's unweighted derivatives."""
     team = _team(scores.size * FORMULA_COST)
-    return backend.residuals(loss, scores, np.ascontiguousarray(intercept), targets, weight, *team)
+    arrays = _aligned(scores, np.ascontiguousarray(intercept), targets, weight)
+    return backend.residuals(loss, *arrays, *team)
 
 
 def transform(panels: Sequence[Array], new: Array, M: Array) -> Array:
     """Overwrite `new` with [L, new] @ M, and return the squared norms of its rows."""
-    return backend.transform(new, panels, _like(M, new), *_team(len(new) * M.size))
+    return backend.transform(new, _aligned(*panels), _like(M, new), *_team(len(new) * M.size))
 
 
 def curvature(
@@ -163,7 +176,8 @@ def curvature(
     H is sum_i weight_i [1, L_i].T [1, L_i] over entries starts[c] to starts[c + 1] of `rows`.
     """
     team = _team(len(rows) * size * (size - first + 8) / 8)
-    return backend.curvature(panels[0], panels, rows, weight, starts, first, size, *team)
+    panels = _aligned(*panels)
+    return backend.curvature(panels[0], panels, *_aligned(rows, weight, starts), first, size, *team)
 
 
 def factorize(factors: Array, border: Array) -> bool:
@@ -171,9 +185,10 @@ def factorize(factors: Array, border: Array) -> bool:
 
     Returns whether all are positive definite.
     """
-    return backend.factorize(factors, border, *_team((len(border) - 1) * border[0].size * 8))
+    team = _team((len(border) - 1) * border[0].size * 8)
+    return backend.factorize(factors, *_aligned(border), *team)
 
 
 def substitute(factors: Array, x: Array, transposed: bool) -> None:
     """Solve in place for each row of x with the corner of its factor, or of the only one."""
-    backend.substitute(factors, x, transposed, *_team((len(x) - 1) * x.shape[1] ** 2))
+    backend.substitute(*_aligned(factors), x, transposed, *_team((len(x) - 1) * x.shape[1] ** 2))
