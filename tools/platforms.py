@@ -106,7 +106,9 @@ def aarch64(folder: Path, options: argparse.Namespace) -> None:
     assert_vectorised(folder, "_baseline", r"fml[as]\s+v\d+\.(4s|2d)", "aarch64-linux-gnu-objdump")
     if options.python:
         emulated = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", options.python)
-        for arguments in ([SMOKE], ["-m", "pytest", *options.tests]):
+        # Those tests start interpreters and read /proc/cpuinfo, and qemu emulates neither.
+        pytest = ["-m", "pytest", "--deselect", "tests/test_build.py", *options.tests]
+        for arguments in ([SMOKE], pytest):
             run(*emulated, *arguments, cwd=folder, PYTHONPATH=str(folder))
 
 
