@@ -38,8 +38,10 @@ if not _baseline.openmp_version() and os.environ.get("OMP_NUM_THREADS") != "1":
 
 __all__ = ["Spec", "own_cores"]
 
-# The cost of a kernel's formula, or of one score's loss, in multiply-adds.
-FORMULA_COST = 20
+# The cost of a kernel's formula, and of one score's loss, in multiply-adds of a matrix product.
+FORMULA_COST, LOSS_COST = 20, 200
+# The cost of reading one stored value from memory.
+READ_COST = 20
 HUGE_PAGE = 2**21
 
 
@@ -118,19 +120,19 @@ def gram(spec: Spec, X: Array, Y: Array, out: Array) -> None:
 
 def finish(spec: Spec, reduced: Array, out: Array) -> None:
     """Write the kernel's formula of `reduced` into `out`, which must be another array."""
-    backend.finish(spec, *_aligned(reduced), out, *_team(out.size * FORMULA_COST))
+    backend.finish(spec, *_aligned(reduced), out, *_team(out.size * (FORMULA_COST + READ_COST)))
 
 
 def mirror(K: Array) -> None:
     """Copy the lower triangle of K onto the upper one."""
-    backend.mirror(K, *_team(K.size))
+    backend.mirror(K, *_team(K.size * READ_COST))
 
 
 def kernel_products(
     spec: Spec, X: Array, Y: Array, U: Array | None, V: Array | None
 ) -> tuple[Array, Array]:
     """Return U @ K and V @ K.T in float64 without storing K = K(X, Y). None gives an empty one."""
-    team = _team(len(X) * len(Y) * (X.shape[1] + FORMULA_COST))
+    team = _team(max(len(X), READ_COST) * len(Y) * (X.shape[1] + FORMULA_COST))
     return backend.kernel_products(spec, *_aligned(X, Y), _like(U, X), _like(V, X), *team)
 
 
@@ -138,7 +140,8 @@ def products(panels: Sequence[Array], U: Array | None, V: Array | None) -> tuple
     """Return U @ L and V @ L.T in float64. None gives an empty one."""
     panels = _aligned(*panels)
     first = panels[0]
-    return backend.products(first, panels, _like(U, first), _like(V, first), *_team(_size(panels)))
+    team = _team(_size(panels) * READ_COST)
+    return backend.products(first, panels, _like(U, first), _like(V, first), *team)
 
 
 def loss_gradient(
@@ -147,7 +150,9 @@ def loss_gradient(
     """Return the loss of the scores coef @ [1, L].T, its hits' weight, and minus its gradient."""
     panels = _aligned(*panels)
     first = panels[0]
-    team = _team(len(coef) * (_size(panels) + len(first) * FORMULA_COST))
+    team = _team(
+        _size(panels) * READ_COST + len(coef) * (2 * _size(panels) + len(first) * LOSS_COST)
+    )
     W, intercept = _like(coef[:, 1:], first), coef[:, 0].copy()
     return backend.loss_gradient(
         loss, first, panels, W, intercept, *_aligned(targets, weight), *team
@@ -158,7 +163,7 @@ def residuals(
     loss: str, scores: Array, intercept: Array, targets: Array, weight: Array
 ) -> tuple[float, float, Array]:
     """Return the loss, the weight of the hits, and minus each row's unweighted derivatives."""
-    team = _team(scores.size * FORMULA_COST)
+    team = _team(scores.size * LOSS_COST)
     arrays = _aligned(scores, np.ascontiguousarray(intercept), targets, weight)
     return backend.residuals(loss, *arrays, *team)
 

@@ -8,10 +8,10 @@ from functools import cache
 from typing import NamedTuple
 
 import joblib
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
-# Multiply-adds that repay waking one more thread: a few microseconds' worth.
-_WORK_PER_THREAD = 100_000
+# Multiply-adds that repay waking one more thread: some 20 microseconds' worth.
+_WORK_PER_THREAD = 2_500_000
 
 
 class Team(NamedTuple):
@@ -44,8 +44,8 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @cache
@@ -81,7 +81,10 @@ def own_cores() -> Iterator[None]:
     try:
         with _process.lock:
             if not _process.users:
-                _process.blas_limit.enter_context(_blas().limit(limits=1))
+                # threadpoolctl's own `limit` would add a fifth to the prediction of one row.
+                for library in _blas():
+                    _process.blas_limit.callback(library.set_num_threads, library.num_threads)
+                    library.set_num_threads(1)
             _process.users.add(me)
         yield
     finally:

@@ -33,7 +33,7 @@ class Basis:
         self.mixing = mixing
         self.dtype = FLOAT64
         #: Multiply-adds to fetch one entry of L in a sweep, which is bound by memory if stored.
-        self.entry_cost = 20.0
+        self.entry_cost: float = primitives.READ_COST
         #: The largest K(x, x), which scales the bound that a gap puts on the scores.
         self.scale = 1.0
         #: Whether every change of the model shows in the training rows' scores.
@@ -171,7 +171,7 @@ class GrowingBasis(Basis):
             )
         else:
             self.mixing = inverse_transpose(factor)
-            self.entry_cost = 20 + self.kernel.cost(X)
+            self.entry_cost = primitives.READ_COST + self.kernel.cost(X)
             source = Landmarks(self.kernel, self.kernel.points(self.landmarks))
             self.rows = self.rows.map(
                 pivots.with_recomputed_batch, source, positions, self.mixing[:, old:]

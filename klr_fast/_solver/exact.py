@@ -63,13 +63,16 @@ class ExactSolver(Solver):
         self.costs = pacing.Costs(
             basis.n_rows, k, pass_cost, value_cost, basis.entry_cost, self.loss.quadratic
         )
-        #: Whether the pivots alone came close enough, with no pass.
-        self.pivots_suffice = False
         self.n_passes = 0
 
     @property
     def gap_goal(self) -> float:
         return super().gap_goal * (1 - _FLOAT32_RESERVE * self.single)
+
+    @property
+    def pivots_suffice(self) -> bool:
+        """Whether no function was added, and next to no curvature is left outside the pivots."""
+        return self.basis.size == self.basis.n_pivots and self._bound()[1] < 1e-3
 
     def start(
         self,
@@ -102,7 +105,6 @@ class ExactSolver(Solver):
         basis = self.basis
         if self.point.C != C:
             self.move_to(self.point.coef, C)
-        self.pivots_suffice = False
         if self._bound()[0] > self._negligible():
             self._descend(_REDUCTION)
         outsides: list[float] = []
@@ -120,7 +122,6 @@ class ExactSolver(Solver):
                 bound, stiffness = self._bound()
                 if bound <= 2 * self._negligible() or self.halted:
                     self._set_gap(self.point.inside_gap + bound)
-                    self.pivots_suffice = stiffness < 1e-3 and basis.size == basis.n_pivots
                     return
             n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
             if n_pivots > basis.n_pivots:
@@ -247,5 +248,7 @@ class ExactSolver(Solver):
         if not (self._scaling and self._scaling.extend()):
             self._scaling = None
         # Rounding alone can give a measurement this large, which then cannot count against tol.
-        rounding = 0 if self.single else 2 * basis.noise * basis.scale * float(np.vdot(U, U))
+        # Ridge's tol is close to that, so it gets all that `add_functions` discards as noise.
+        noise = 0 if self.single else basis.noise * (10 if self.loss.quadratic else 2)
+        rounding = noise * basis.scale * float(np.vdot(U, U))
         return min(outside, self.gap_goal) / 2 if outside <= rounding else outside / 2

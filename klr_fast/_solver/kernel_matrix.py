@@ -7,12 +7,11 @@ import numpy as np
 from klr_fast import _primitives as primitives
 from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.compiled import CompiledKernel
+from klr_fast._primitives import READ_COST
 from klr_fast._slicing import CALL_WORK, spans, take
 from klr_fast._typing import Array, Matrix
 
 _BAND = 256
-# Reading a stored value from memory costs about this many multiply-adds.
-READ_COST = 20
 
 
 def stored_bytes(kernel: Kernel, X: Matrix, dtype: np.dtype) -> int:
