@@ -1,4 +1,4 @@
-"""Write docs/benchmarks.md from the saved runs: python -m benchmarks.report."""
+"""Write the pages with figures from the saved runs: python -m benchmarks.report."""
 
 from importlib.metadata import distributions
 from pathlib import Path
@@ -65,22 +65,39 @@ def _machine(run: dict[str, Any], results: Results) -> str:
     return text
 
 
+def _estimate(results: Results, run: dict[str, Any]) -> str:
+    """Extrapolate the largest memory-mapped fit to a cluster."""
+    cases = [case for case in results if case.startswith("memmap: 5,000,000")]
+    if not cases:
+        return "Not run."
+    core_seconds = 20 * results[cases[0]][OURS]["seconds"] * run["build"]["threads"]
+    # 1,000 chunks, each with a task in some 100 steps, at a millisecond of the scheduler's.
+    rows = [[f"{n}", f"{(core_seconds / n + 100) / 60:.0f} min"] for n in (8, 64, 256)]
+    return (
+        f"Twenty times the 5,000,000-row fit above is {core_seconds:,.0f} core-seconds, on 11 GB "
+        "of rows. Adding 100 s of scheduling for 1,000 chunks:\n\n"
+        + markdown(["Cores", "Estimated time"], rows)
+    )
+
+
 def write() -> None:
     results, run = load()
     fields = {
         "machine": _machine(run, results),
         "targets": targets.table(results),
         "losses": _losses(results),
+        "estimate": _estimate(results, run),
     }
-    template = Template((Path(__file__).parent / "report.md.in").read_text())
-    for name in set(template.get_identifiers()) - set(fields):
-        cases = [case for case in results if case.startswith(name.replace("_", " ") + ": ")]
-        fields[name] = table(results, cases) if cases else "Not run.\n"
-    (DOCS / "images").mkdir(exist_ok=True)
+    for page in ("benchmarks.md", "large-data.md"):
+        template = Template((Path(__file__).parent / f"{page}.in").read_text())
+        for name in set(template.get_identifiers()) - set(fields):
+            cases = [case for case in results if case.startswith(name.replace("_", " ") + ": ")]
+            fields[name] = table(results, cases) if cases else "Not run."
+        text = template.substitute({name: field.rstrip() for name, field in fields.items()})
+        (DOCS / page).write_text(f"<!-- Written from benchmarks/{page}.in; edit that. -->\n{text}")
     charts.headline(results, DOCS / "images" / "headline.png")
     if any(case.startswith("scaling: ") for case in results):
         charts.scaling(results, DOCS / "images" / "scaling.png")
-    (DOCS / "benchmarks.md").write_text(template.substitute(fields).replace("\n\n\n", "\n\n"))
 
 
 if __name__ == "__main__":

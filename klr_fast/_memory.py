@@ -3,7 +3,8 @@
 import math
 import numbers
 import re
-from functools import cache
+import time
+from functools import cache, lru_cache
 from pathlib import Path
 
 import psutil
@@ -60,9 +61,15 @@ def free_memory(root: Path = Path("/")) -> float:
     return free
 
 
+@lru_cache(maxsize=1)
+def _lately_free(moment: int) -> float:
+    """Asking takes a tenth of a tiny fit's time, so fits in quick succession share an answer."""
+    return free_memory()
+
+
 def budget(max_memory: object) -> float:
     """The limit in bytes. By default half of what is free, which leaves room for other work."""
-    return parse_size(max_memory) or free_memory() / 2
+    return parse_size(max_memory) or _lately_free(int(time.monotonic() * 20)) / 2
 
 
 def require(needed: float, limit: float, advice: str = "") -> None:

@@ -135,8 +135,11 @@ class GrowingBasis(Basis):
         if not self.kernel.trusted and min(least) < -10 * pivots.INDEFINITE:
             raise pivots.refuse_indefinite()
 
-    def add_pivots(self, n_pivots: int, loss: Loss | None) -> None:
-        """Add a batch towards `n_pivots`, favouring rows where `loss` is curved, if it is given."""
+    def add_pivots(self, n_pivots: int, loss: Loss | None, floor: float = 0.0) -> None:
+        """Add a batch towards `n_pivots`, favouring rows where `loss` is curved, if it is given.
+
+        No pivot is smaller than `floor`.
+        """
         assert self.size == self.n_pivots
         whole = self.n_rows <= min(n_pivots, pivots.FEW_ROWS) and not self.size
         count = self.n_rows if whole else min(pivots.BATCH, n_pivots - self.n_pivots)
@@ -146,7 +149,7 @@ class GrowingBasis(Basis):
         )
         pool = pivots.best_of(list(drawn), n_drawn)
         chosen, corner, noise = pivots.choose(
-            self.kernel, pool.X, pool.values, count, self.floor, whole
+            self.kernel, pool.X, pool.values, count, max(floor, self.floor), whole
         )
         self.noise, self.floor = max(self.noise, noise), max(self.floor, 10 * noise)
         if len(chosen):

@@ -73,7 +73,7 @@ class Block:
             yield slice(0, n), [*self.panels, *self.added]
             return
         assert self.source is not None
-        for rows in spans(n, max(256, CHUNK_ENTRIES / self.source.width)):
+        for rows in spans(n, max(256, CHUNK_ENTRIES / self.source.width)) or [slice(0, 0)]:
             yield rows, [self.source(take(self.X, rows)), *(L[rows] for L in self.added)]
 
     def leading_values(self, rows: Array, mixing: Array | None) -> Array:
@@ -99,6 +99,14 @@ def subsample(block: Block, share: float) -> Block:
     kept = np.flatnonzero((block.lottery < share) & (block.weight > 0))
     X, lottery = block.X[kept], block.lottery[kept] / share
     return Block(block.start, X, block.targets[:, kept], block.weight[kept], lottery)
+
+
+def strided(block: Block, step: int) -> Block:
+    """Keep every `step`-th of all rows, as a view if they are dense, and recompute their panels."""
+    rows = slice(-block.start % step, None, step)
+    leverage = block.leverage[rows] if isinstance(block.leverage, np.ndarray) else block.leverage
+    data = block.X[rows], block.targets[:, rows].copy(), block.weight[rows].copy()
+    return Block(block.start, *data, block.lottery[rows], None, block.source, leverage=leverage)
 
 
 def n_weighted(block: Block) -> int:

@@ -9,7 +9,7 @@ from klr_fast._solver import block as blocks
 from klr_fast._solver import pacing, pivots
 from klr_fast._solver.basis import GrowingBasis
 from klr_fast._solver.problem import Expansion, Observer, Settings
-from klr_fast._solver.solver import Solver
+from klr_fast._solver.solver import TINY, Solver
 from klr_fast._typing import Array
 
 T = TypeVar("T")
@@ -88,7 +88,13 @@ class ExactSolver(Solver):
         basis = self.basis
         warm = guess is not None or rows is not None
         n_pivots = 3 * pivots.BATCH if warm else pivots.BATCH
-        self._grow(basis.n_rows if basis.n_rows <= pivots.FEW_ROWS else n_pivots, False)
+        if basis.n_rows > pivots.FEW_ROWS:
+            self._grow(n_pivots, by_curvature=False)
+        elif not basis.complete:
+            # Smaller pivots than this would change the bound by less than the gap's goal. With
+            # very few rows the basis is made complete, to be polished.
+            floor = min(1e-8, self.settings.tol / (C * basis.n_rows * basis.scale))
+            basis.add_pivots(basis.n_rows, None, floor * (basis.n_rows**2 > TINY))
         self.move_to(self.point.coef, C)
         if not (warm and basis.size):
             return
@@ -106,7 +112,7 @@ class ExactSolver(Solver):
         if self.point.C != C:
             self.move_to(self.point.coef, C)
         if self._bound()[0] > self._negligible():
-            self._descend(_REDUCTION)
+            self.descend(_REDUCTION)
         outsides: list[float] = []
         n_idle, best_gap = 0, np.inf
         # The gap of a slow fit falls unevenly, so it gets longer to show progress.
@@ -126,7 +132,7 @@ class ExactSolver(Solver):
             n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
             if n_pivots > basis.n_pivots:
                 yield from self._restart(n_pivots)
-                self._descend(_REDUCTION)
+                self.descend(_REDUCTION)
                 outsides, best_gap = [], np.inf
                 continue
             before = self.point.objective
@@ -151,7 +157,7 @@ class ExactSolver(Solver):
         expected, goal = outsides[-1] * _rate(outsides) ** 2, self.gap_goal
         last = expected < 2 * goal < 2 * self.gap
         inside = 0.3 * max(goal, expected) / self.point.objective if last else np.inf
-        self._descend(_REDUCTION, inside)
+        self.descend(_REDUCTION, inside)
 
     def _bound(self) -> tuple[float, float]:
         """Bound the gap outside the basis without a pass; and sum the curvature out there."""

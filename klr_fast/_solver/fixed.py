@@ -19,6 +19,8 @@ from klr_fast._solver.solver import Solver
 from klr_fast._typing import Array, Matrix
 
 _N_SKETCHES = 8
+# A long fit starts on every 13th row: a prime, since labels often come in cycles.
+_STRIDE = 13
 # Sparse input with more features is never made dense, not even a block at a time.
 _NARROW = 128
 
@@ -167,6 +169,26 @@ def linear_basis(rows: Rows, shape: Shape, is_sparse: bool, settings: Settings) 
     return FixedBasis(basis, allowance, export, project)
 
 
+def _repays_a_sample(fixed: FixedBasis, settings: Settings) -> bool:
+    """Whether a sample still has 15 rows a function, and the loss needs several Newton steps."""
+    basis = fixed.basis
+    many = basis.n_rows >= max(15 * _STRIDE * basis.size, 50_000)
+    return many and basis.shows_on_rows and not settings.loss.quadratic
+
+
+def _solve_sample(fixed: FixedBasis, k: int, C: float, settings: Settings) -> Array:
+    """Take the first steps, which are long and rough, on a sample of the rows."""
+    whole = fixed.basis
+    basis = Basis(
+        whole.rows.map(blocks.strided, _STRIDE), whole.n_rows // _STRIDE, whole.size, whole.mixing
+    )
+    basis.entry_cost = whole.entry_cost
+    solver = Solver(basis, k, settings, fixed.allowance.max_hessian, Observer(), fixed.export)
+    solver.move_to(solver.point.coef, C * _STRIDE)
+    solver.descend(1e-3)
+    return solver.point.coef
+
+
 def solve_fixed(
     fixed: FixedBasis,
     k: int,
@@ -178,7 +200,10 @@ def solve_fixed(
     """Yield the solution at each C, starting from the one before."""
     solver = Solver(fixed.basis, k, settings, fixed.allowance.max_hessian, observer, fixed.export)
     for C in Cs:
-        solver.move_to(solver.point.coef, C)
+        start = solver.point.coef
+        if guess is None and Cs[0] == C and _repays_a_sample(fixed, settings):
+            start = _solve_sample(fixed, k, C, settings)
+        solver.move_to(start, C)
         if guess is not None:
             solver.try_start(fixed.project(guess))
             guess = None

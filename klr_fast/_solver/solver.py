@@ -20,6 +20,8 @@ _STALE = 1.5
 _STALE_MOVE = 0.15
 # The gap's goal follows the objective only up to this much for each row.
 _OBJECTIVE_PER_ROW = 20
+#: Entries of L up to which a problem is polished.
+TINY = 4000
 
 
 class Solver:
@@ -56,7 +58,7 @@ class Solver:
     @property
     def is_tiny(self) -> bool:
         """Whether polishing is nearly free. It makes weights equal repeated rows to rounding."""
-        return self.basis.n_rows * self.basis.size <= 4000
+        return self.basis.n_rows * self.basis.size <= TINY
 
     def move_to(self, coef: Array, C: float) -> None:
         """Restart from `coef`, padded with zeros for the functions that it lacks."""
@@ -85,7 +87,7 @@ class Solver:
         while n_idle < 2:
             before, gap = self.point.objective, self.gap
             goal = max(self.gap_goal - outside, self.gap_goal / 2) / (2 * before + 1e-300)
-            self._descend(1e-2, min(goal, 1e-23) if polish else goal)
+            self.descend(1e-2, min(goal, 1e-23) if polish else goal)
             moved = self._settle()
             self._set_gap(self.point.inside_gap + outside)
             if self.halted or self._is_done(moved):
@@ -142,7 +144,7 @@ class Solver:
         near = self._scaled_at / _STALE <= self.point.loss <= self._scaled_at * _STALE
         return not (near or self.loss.quadratic)
 
-    def _descend(self, reduction: float, inside_share: float = np.inf) -> None:
+    def descend(self, reduction: float, inside_share: float = np.inf) -> None:
         """Run rounds until the excess in the basis has shrunk by the factor `reduction`, and the
         gap there is at most `inside_share` of the objective, or until rounding stops them."""
         excess = descent.decrement(self.point, self._precondition())
