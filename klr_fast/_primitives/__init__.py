@@ -180,7 +180,7 @@ def curvature(
 
     H is sum_i weight_i [1, L_i].T [1, L_i] over entries starts[c] to starts[c + 1] of `rows`.
     """
-    team = _team(len(rows) * size * (size - first + 8) / 8)
+    team = _team(len(rows) * size * (size - first + 2 * READ_COST) / 2)
     panels = _aligned(*panels)
     return backend.curvature(panels[0], panels, *_aligned(rows, weight, starts), first, size, *team)
 
@@ -190,10 +190,12 @@ def factorize(factors: Array, border: Array) -> bool:
 
     Returns whether all are positive definite.
     """
-    team = _team((len(border) - 1) * border[0].size * 8)
+    team = _team((len(border) - 1) * border[0].size * border.shape[2])
     return backend.factorize(factors, *_aligned(border), *team)
 
 
 def substitute(factors: Array, x: Array, transposed: bool) -> None:
     """Solve in place for each row of x with the corner of its factor, or of the only one."""
-    backend.substitute(*_aligned(factors), x, transposed, *_team((len(x) - 1) * x.shape[1] ** 2))
+    backend.substitute(
+        *_aligned(factors), x, transposed, *_team((len(x) - 1) * x.shape[1] ** 2 * READ_COST)
+    )
