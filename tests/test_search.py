@@ -273,6 +273,15 @@ def test_the_automatic_ridge_search_does_not_depend_on_units(kernel, unit):
     assert 1 - search.best_score_ <= 1.02 * (1 - wide.fit(X, SIGNAL).best_score_)
 
 
+def test_the_automatic_search_passes_over_cells_that_rounding_keeps_from_converging():
+    """On this noise the walk drifts to alpha near 1e-7, where the refit used to warn."""
+    rng = np.random.RandomState(0)
+    rows, y = rng.normal(loc=100, size=(100, 2)), rng.normal(size=100)
+    train, _ = next(ShuffleSplit(test_size=0.2, random_state=rng).split(rows))
+    search = KernelRidgeCV().fit(rows[train], y[train])
+    assert search.dual_gap_ <= search.tol * search.objective_
+
+
 def test_one_list_may_be_given_and_the_other_searched():
     by_gamma = logistic(Cs=[10], gammas=None).fit(*stripes())
     assert set(by_gamma.cv_results_["param_C"]) == {10}

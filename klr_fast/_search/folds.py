@@ -41,6 +41,8 @@ class Trial:
     fit_time: float
     score_time: float
     converged: bool
+    #: Whether rounding errors, and not max_iter, kept it from converging.
+    stalled: bool
 
 
 def _known(
@@ -87,11 +89,12 @@ class _Fold:
             known = targets.decode_scores(scores[:, self.test])
             model.__dict__["_predict"] = partial(_known, copy.copy(model), self.X_test, known)
         score = search.score(model, self.X_test, self.test)
-        converged = solution.gap <= self.settings.tol * solution.objective
-        converged = converged and model.n_iter_ < self.settings.max_iter
+        closed = solution.gap <= self.settings.tol * solution.objective
+        in_time = model.n_iter_ < self.settings.max_iter
         now = time.perf_counter()
         # Folds run in step, so each trial is charged the time since the last one of any fold.
-        self.trials.append(Trial(score, start - search.clock, now - start, converged))
+        times = start - search.clock, now - start
+        self.trials.append(Trial(score, *times, closed and in_time, in_time and not closed))
         search.clock = now
         search.on_trial()
 

@@ -62,10 +62,20 @@ class Grid:
         self._bar.total += len(self.folds.splits) * sum(map(len, paths.values()))
         self._run(paths)
         scores: dict[int, dict[int, float]] = {}
-        for (i, j), trials in self.trials.items():
-            mean = float(np.mean([trial.score for trial in trials]))
-            scores.setdefault(j, {})[i] = -np.inf if np.isnan(mean) else mean
+        for (i, j), merit in self._merits().items():
+            scores.setdefault(j, {})[i] = merit
         return scores
+
+    def _merits(self) -> dict[tuple[int, int], float]:
+        """Each cell's mean score, or -inf if it must not be chosen."""
+        # If the walk has ventured to a penalty so weak that fits stall, the refit would stall too.
+        solved = {cell: not any(t.stalled for t in trials) for cell, trials in self.trials.items()}
+        picky = self.penalties is None and any(solved.values())
+        merits = {}
+        for cell, trials in self.trials.items():
+            mean = float(np.mean([trial.score for trial in trials]))
+            merits[cell] = -np.inf if np.isnan(mean) or (picky and not solved[cell]) else mean
+        return merits
 
     def _run(self, paths: dict[int, list[int]]) -> None:
         folds = self.folds
@@ -118,6 +128,7 @@ class Grid:
         rows = zip(*columns.values(), strict=True)
         results["params"] = [dict(zip(columns, row, strict=True)) for row in rows]
         summarise("score", "test_score")
-        means = np.nan_to_num(results["mean_test_score"], nan=-np.inf)
+        merits = self._merits()
+        means = np.array([merits[cell] for cell in cells])
         results["rank_test_score"] = rankdata(-means, method="min").astype(np.int32)
         return results
