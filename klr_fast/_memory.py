@@ -8,8 +8,10 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 import psutil
+from scipy import sparse
 
-from klr_fast._slicing import CHUNK_ENTRIES
+from klr_fast._slicing import CHUNK_ENTRIES, row_width
+from klr_fast._typing import Matrix
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # For cgroup versions 2 and 1: the controller, its file with the limit, and the key in memory.stat
@@ -83,3 +85,10 @@ def require(needed: float, limit: float, advice: str = "") -> None:
 def scratch_bytes(n_entries: float) -> float:
     """Room for the temporary blocks of a job that has `n_entries` in all."""
     return 2e6 + 5 * 8 * min(CHUNK_ENTRIES, n_entries)
+
+
+def prediction_bytes(X: Matrix, n_centres: int) -> float:
+    """Room to predict the rows X. Sparse blocks are copied as they are cut and transposed."""
+    n, width = X.shape[0] + n_centres, row_width(X)
+    copies = 4 * 12 * min(CHUNK_ENTRIES, n * width) * sparse.issparse(X)
+    return scratch_bytes(n * max(width, 256)) + copies

@@ -7,6 +7,7 @@ from klr_fast._estimators.recipe import Recipe
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.training import kernel_and_rows, uses_features
 from klr_fast._kernels.base import FLOAT64
+from klr_fast._memory import prediction_bytes
 from klr_fast._slicing import row_width
 from klr_fast._solver import allowance
 from klr_fast._typing import Matrix
@@ -19,7 +20,13 @@ def row_bytes(X: Matrix, itemsize: int | None = None) -> float:
 
 
 def least_memory(table: Table, k: int, recipe: Recipe, landmarks: int | Matrix | None) -> float:
-    """Bytes that suffice for a fit with k scores, whichever way the solver then takes."""
+    """Bytes that suffice for a fit with k scores, and then to predict its own rows."""
+    predicting = prediction_bytes(table.X, table.n_rows) if isinstance(table, LocalTable) else 0
+    return max(predicting, _fitting(table, k, recipe, landmarks))
+
+
+def _fitting(table: Table, k: int, recipe: Recipe, landmarks: int | Matrix | None) -> float:
+    """The most that any way which the solver may take needs at least."""
     n = table.n_rows
     if landmarks is not None:
         given = not isinstance(landmarks, int)

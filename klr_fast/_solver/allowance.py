@@ -10,6 +10,8 @@ from klr_fast._slicing import CHUNK_ENTRIES
 _ROWS_PER_LANDMARK, _LEAST_SAMPLE = 6, 4000
 # Pivots that every exact fit may have.
 _LEAST_PIVOTS = 320
+# For each coefficient: L-BFGS-B's history of up to 45 vectors, its bounds, and working copies.
+_COEFFICIENT_BYTES = 8 * 80
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def _row_bytes(k: int) -> int:
 
 def _pivot_bytes(k: int, row_bytes: float, n_pivots: float) -> float:
     """The factor and its copies, the landmarks, and L-BFGS-B's history."""
-    return n_pivots * (4 * 8 * n_pivots + 3 * row_bytes + 8 * 60 * k)
+    return n_pivots * (4 * 8 * n_pivots + 3 * row_bytes + _COEFFICIENT_BYTES * k)
 
 
 def _hessian_size(k: int, n_bytes: float) -> int:
@@ -40,7 +42,7 @@ def _hessian_size(k: int, n_bytes: float) -> int:
 
 def _scratch(n: int, width: float, n_gathered: int) -> float:
     """Temporary blocks: for rows of this width, or for gathered values on a huge-page boundary."""
-    return max(scratch_bytes(2 * n * max(width, 256)), 8 * n_gathered + min(8 * n_gathered, 6e6))
+    return max(scratch_bytes(n * width), 8 * n_gathered + min(8 * n_gathered, 6e6))
 
 
 def _gathered(n: int, n_functions: int) -> int:
@@ -104,7 +106,7 @@ def selection_bytes(n_sampled: int, n_landmarks: int, row_bytes: float) -> float
 def least_fixed(n: int, k: int, width: int, setup_bytes: float) -> float:
     """The memory for a fit in a fixed basis whose values are all recomputed."""
     scratch = _scratch(n, width, 2 * _gathered(n, width))  # the gathered rows are copied once
-    return setup_bytes + scratch + n * _row_bytes(k) * 0.6 + width * 8 * 60 * k
+    return setup_bytes + scratch + n * _row_bytes(k) * 0.6 + width * k * _COEFFICIENT_BYTES
 
 
 def least_landmarks(n: int, k: int, count: int, given: bool, row_bytes: float) -> float:

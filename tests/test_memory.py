@@ -1,0 +1,261 @@
+"""max_memory bounds what fit and predict allocate beyond their input and their result."""
+
+import re
+import subprocess
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+import joblib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn.base import clone, is_classifier
+
+from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV, KernelSVC, _memory
+from klr_fast._solver.kernel_matrix import KernelMatrix
+
+
+def dense(n, d, dtype="f8"):
+    X = np.random.default_rng(0).standard_normal((n, d), "f4")
+    return (30 * X + 128).clip(0, 255).astype(dtype) if dtype == "u1" else X.astype(dtype)
+
+
+def scattered(n, d, density):
+    return sparse.random(n, d, density, "csr", random_state=np.random.default_rng(0))
+
+
+def gram(n):
+    X = dense(n, 30)
+    return (X @ X.T / 30 + 1) ** 2
+
+
+def targets(X, n_classes):
+    """A noisy function of the first columns: numbers, or that many classes."""
+    first = np.ravel(X[:, :2].sum(axis=1, dtype=float))
+    noise = np.random.default_rng(1).normal(0, 0.3, len(first))
+    y = np.sin((first - first.mean()) / first.std()) + noise
+    return np.digitize(y, np.quantile(y, np.arange(1, n_classes) / n_classes)) if n_classes else y
+
+
+def traced(function, *args):
+    """Return the result, and the peak of the memory that was allocated and not kept."""
+    tracemalloc.start()
+    try:
+        result = function(*args)
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    return result, peak - kept
+
+
+def stated_minimum(function, *args):
+    with pytest.raises(MemoryError, match="max_memory") as error:
+        function(*args)
+    return int(re.search(r"at least (\d+) MB", str(error.value))[1]) * 10**6
+
+
+def limited(model, limit):
+    return clone(model).set_params(max_memory=limit)
+
+
+def predictor(model):
+    names = ("predict_proba", "decision_function", "predict")
+    return next(getattr(model, name) for name in names if hasattr(model, name))
+
+
+def search(gammas, **params):
+    return KernelLogisticRegressionCV(Cs=[0.1, 1], gammas=gammas, cv=2, **params)
+
+
+CASES = {
+    "tiny": (KLR(), lambda: dense(100, 4), 2),
+    "exact": (KLR(C=1), lambda: dense(2500, 40), 2),
+    "exact, five classes": (KLR(C=1), lambda: dense(2000, 8), 5),
+    "exact, smooth": (KLR(C=1), lambda: dense(12_000, 2), 2),
+    "exact, wide uint8": (KLR(C=1), lambda: dense(800, 1500, "u1"), 2),
+    "exact, polynomial": (KLR("poly", C=0.1), lambda: dense(1500, 40, "f4"), 2),
+    "exact, sparse": (KLR(C=1), lambda: scattered(1000, 3000, 0.01), 2),
+    "precomputed": (KLR("precomputed", C=0.1), lambda: gram(2000), 2),
+    "svc": (KernelSVC(tol=1e-7), lambda: dense(1200, 60, "f4"), 3),
+    "ridge": (KernelRidge(kernel="rbf"), lambda: dense(2500, 5), 0),
+    "landmarks": (KLR(n_components=100, C=1), lambda: dense(70_000, 5, "f4"), 2),
+    "landmarks, wide": (KLR(n_components=20, C=1), lambda: dense(20_000, 500), 2),
+    "landmarks, many": (KernelRidge(kernel="rbf", n_components=600), lambda: dense(4000, 10), 0),
+    "landmarks, given": (
+        KernelSVC(n_components=dense(200, 6), tol=1e-7),
+        lambda: dense(5000, 6),
+        3,
+    ),
+    "landmarks, sparse": (KLR(n_components=50, C=1), lambda: scattered(5000, 300, 0.1), 2),
+    "linear": (KLR("linear"), lambda: dense(70_000, 30), 3),
+    "linear, sparse": (KLR("linear", C=1), lambda: scattered(10_000, 3000, 0.01), 3),
+    "linear, sparse and wide": (KLR("linear", C=1), lambda: scattered(500, 60_000, 1e-3), 3),
+    "linear ridge": (KernelRidge(), lambda: dense(10_000, 200, "f4"), 0),
+    "search": (search([0.01, 0.03]), lambda: dense(1400, 40), 2),
+    "search, uint8": (search([1e-6, "scale", 2e-6]), lambda: dense(300, 2000, "u1"), 2),
+    "search, landmarks": (search(["scale"], n_components=30), lambda: dense(20_000, 100), 2),
+    "search, precomputed": (search(None, kernel="precomputed"), lambda: gram(1200), 2),
+    "ridge search": (KernelRidgeCV([1, 10], gammas=[0.1, 0.3], cv=3), lambda: dense(1200, 4), 0),
+}
+
+
+@pytest.mark.parametrize(("model", "rows", "n_classes"), CASES.values(), ids=CASES)
+def test_the_stated_minimum_suffices_and_every_budget_holds(model, rows, n_classes):
+    X = rows()
+    y = targets(X, n_classes)
+    least, refusing = traced(stated_minimum, limited(model, 1000).fit, X, y)
+    assert refusing < 5e6, "The refusal came after work had begun."
+    expected = predictor(limited(model, "1GB").fit(X, y))(X[:500])
+    for limit in (least, 2 * least):
+        fitted, peak = traced(limited(model, limit).fit, X, y)
+        assert peak <= limit
+        if limit == least:
+            # The minimum is a worst case, in which temporary blocks alone take 23 MB.
+            assert least <= 2 * (peak + 8 * fitted.X_fit_.size) + 23e6
+        predicted, peak = traced(predictor(fitted), X)
+        assert peak <= limit
+        assert_allclose(predicted[:500], expected, atol=1e-3 if is_classifier(model) else 1e-4)
+
+
+def test_the_minimum_covers_dropping_rows_without_weight():
+    X = dense(1500, 800)
+    y, weight = targets(X, 2), np.arange(1500) % 10
+    least = stated_minimum(KLR(max_memory=1000).fit, X, y, weight)
+    assert traced(KLR(max_memory=least).fit, X, y, weight)[1] <= least
+
+
+def test_a_stored_a_partly_stored_and_a_recomputed_kernel_agree(monkeypatch):
+    shares, times = [], KernelMatrix.times
+
+    def watched(matrix, *args):
+        shares.append(matrix.n_stored / len(matrix.pieces))
+        return times(matrix, *args)
+
+    monkeypatch.setattr(KernelMatrix, "times", watched)
+    X = dense(5000, 40)
+    y, model, stored, results = targets(X, 2), KLR(C=1, tol=1e-7), [], []
+    least = stated_minimum(limited(model, 1000).fit, X, y)
+    for limit in (least, least + 130e6, 400e6):
+        fitted, peak = traced(limited(model, limit).fit, X, y)
+        assert peak <= limit
+        stored.append(shares[-1])
+        results.append(fitted.predict_proba(X[:300] + 0.1))
+    assert 0 == stored[0] < stored[1] < stored[2] == 1
+    assert np.ptp(results, axis=0).max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+@pytest.mark.parametrize("model", [KLR(n_components=20, C=0.1), KLR("linear", C=1e-4)])
+def test_a_memory_map_is_never_copied_whole(tmp_path, model, dtype):
+    block = dense(4000, 400, dtype)
+    shape = (160_000 // block.itemsize, 400)
+    np.lib.format.open_memmap(tmp_path / "X.npy", "w+", dtype, shape).reshape(-1, 4000, 400)[:] = (
+        block
+    )
+    X = np.load(tmp_path / "X.npy", mmap_mode="r")
+    y = targets(X, 2)
+    limit = stated_minimum(limited(model, 1000).fit, X, y)
+    fitted, peak = traced(limited(model, limit).fit, X, y)
+    assert peak <= limit
+    assert peak < 0.8 * X.nbytes
+    assert traced(fitted.predict, X)[1] < X.nbytes / 4
+
+
+PREDICTIONS = {
+    "dense": (KLR(), lambda: dense(300_000, 20, "f4"), 3),
+    "wide": (KLR("laplacian"), lambda: dense(5000, 2000, "u1"), 2),
+    "many classes": (KLR(), lambda: dense(60_000, 2), 40),
+    "function": (KLR("cosine"), lambda: dense(30_000, 50), 2),
+    "sparse": (KLR(), lambda: scattered(8000, 2000, 0.04), 2),
+    "sparse, long": (KLR(n_components=5), lambda: sparse.csr_array(dense(140_000, 20)), 2),
+    "ridge": (KernelRidge(kernel="poly"), lambda: dense(200_000, 5), 0),
+}
+
+
+@pytest.mark.parametrize(("model", "rows", "n_classes"), PREDICTIONS.values(), ids=PREDICTIONS)
+def test_prediction_keeps_to_its_own_minimum(model, rows, n_classes):
+    X = rows()
+    model = clone(model).fit(X[:200], targets(X[:200], n_classes))
+    method = getattr(model, "predict_log_proba", model.predict)
+    model.set_params(max_memory=1000)
+    model.set_params(max_memory=stated_minimum(method, X))
+    assert traced(method, X)[1] <= model.max_memory <= 50e6
+
+
+RESIDENT = """
+import re, numpy as np
+from klr_fast import KLR
+
+def resident(key):
+    return 1024 * int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+X = np.random.default_rng(0).normal(size=(8000, 40))
+y = X[:, 0] * X[:, 1] + X[:, 2] > 0
+KLR(C=1).fit(X[:400], y[:400])  # loads the libraries' code and buffers
+before = resident("VmRSS")
+KLR(C=1, max_memory="100MB").fit(X, y).predict_proba(X)
+print(resident("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+def test_the_resident_size_keeps_to_the_budget():
+    """This sees the compiled code's memory too. The kernel matrix would take 512 MB."""
+    output = subprocess.run([sys.executable, "-c", RESIDENT], capture_output=True, check=True)
+    assert 10e6 < int(output.stdout) <= 100e6
+
+
+def test_parallel_workers_share_the_budget():
+    X = dense(1200, 40)
+    y, model = targets(X, 2), search([0.01, 0.03], n_jobs=2)
+    least = stated_minimum(limited(model, 1000).fit, X, y)
+    with joblib.parallel_config(backend="threading"):
+        for limit in (least, 2 * least):
+            assert traced(limited(model, limit).fit, X, y)[1] <= limit
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("2GB", 2e9), ("1.5 mb", 1.5e6), ("512MiB", 2**29), ("3k", 3000), ("100", 100), (1e9, 1e9)],
+)
+def test_sizes(text, size):
+    assert _memory.parse_size(text) == size
+
+
+@pytest.mark.parametrize("size", ["lots", "2XB", "", "-1GB", 0, -5, True, np.nan, np.inf, [1]])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ValueError, match="max_memory"):
+        KLR(max_memory=size).fit([[0], [1]], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "free"),
+    [
+        ("0::/", {}, 8e9),
+        ("0::/", {"memory.max": "max", "memory.stat": "anon 5"}, 8e9),
+        ("0::/", {"memory.max": "1000", "memory.stat": "file 600\nanon 300"}, 700),
+        ("0::/hidden", {"memory.max": "1000"}, 1000),
+        ("0::/job/step", {"job/memory.max": "500", "job/step/memory.max": "max"}, 500),
+        (
+            "5:cpu:/a\n4:memory:/a",
+            {"memory/memory.limit_in_bytes": "900", "memory/memory.stat": "total_rss 100"},
+            800,
+        ),
+    ],
+)
+def test_the_limit_of_a_container_or_a_job_counts(tmp_path, monkeypatch, groups, files, free):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=8e9))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert _memory.free_memory(tmp_path) == free
+
+
+def test_the_default_is_half_of_the_free_memory(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20e6))
+    X = dense(5000, 3)
+    with pytest.raises(MemoryError, match="allows 10 MB"):
+        KLR().fit(X, targets(X, 2))
