@@ -282,6 +282,15 @@ def test_the_automatic_search_passes_over_cells_that_rounding_keeps_from_converg
     assert search.dual_gap_ <= search.tol * search.objective_
 
 
+def test_the_automatic_search_starts_alike_for_weights_and_repeated_rows():
+    repeated = np.repeat(np.arange(150), WEIGHT.astype(int))
+    first = ridge(gammas=None).fit(X, SIGNAL, WEIGHT).cv_results_["param_gamma"]
+    second = ridge(gammas=None).fit(X[repeated], SIGNAL[repeated]).cv_results_["param_gamma"]
+    start = 1 / X[repeated].var(axis=0).sum()
+    assert np.isclose(first, start, rtol=1e-12).any()
+    assert np.isclose(second, start, rtol=1e-12).any()
+
+
 def test_one_list_may_be_given_and_the_other_searched():
     by_gamma = logistic(Cs=[10], gammas=None).fit(*stripes())
     assert set(by_gamma.cv_results_["param_C"]) == {10}

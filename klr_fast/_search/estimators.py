@@ -138,7 +138,7 @@ class Search(KernelModel):
         folds.plan(recipes)
         origin = (
             1.0 if penalties else typical_C(recipe, table, seed),
-            1.0 if gammas else typical_gamma(recipe[0], table, seed),
+            1.0 if gammas else typical_gamma(recipe[0], table),
         )
         grid = Grid(folds, penalties, gammas, origin, self.n_jobs, bool(self.verbose))
         scoring = self.scoring or ("neg_log_loss" if is_classifier(self) else "r2")

@@ -1,50 +1,44 @@
 """Where a search without a grid starts: the data's own units of gamma and of the penalty."""
 
 import numpy as np
+from sklearn.preprocessing import StandardScaler
 
 from klr_fast._estimators.recipe import Recipe
 from klr_fast._estimators.table import LocalTable
 from klr_fast._estimators.training import kernel_and_rows
-from klr_fast._slicing import CHUNK_ENTRIES
-from klr_fast._typing import Array
+from klr_fast._slicing import CHUNK_ENTRIES, spans
 
-# Enough rows for a median within a fraction of the walk's first step.
-_SAMPLE = 128
-
-
-def _sample(table: LocalTable, seed: int) -> Array:
-    size = int(np.clip(CHUNK_ENTRIES / 4 / table.row_width, 4, _SAMPLE))
-    chances = table.weight / table.weight.sum()
-    return np.random.default_rng(seed).choice(table.n_rows, size, p=chances)
+# Enough rows to tell a kernel's order of magnitude.
+_SAMPLE = 64
 
 
-def _typical(values: Array) -> float:
-    """The median, leaving out the zeros of repeated rows."""
-    values = values[(values > 1e-200) & (values < 1e200)]
-    return float(np.median(values)) if len(values) else 1.0
-
-
-def typical_gamma(kernel: str, table: LocalTable, seed: int) -> float:
+def typical_gamma(kernel: str, table: LocalTable) -> float:
     """The gamma that puts a typical pair of rows on the kernel's slope.
 
-    For the RBF kernel on standardised features this is about "scale". Unlike that, it ignores the
-    columns' offsets and outlying rows, and has the right units for every kernel.
+    For the RBF kernel on centred features this is "scale". Unlike that, it ignores the columns'
+    offsets and has the right units for every kernel. Weights act as repeated rows.
     """
-    X = table.X[_sample(table, seed)].astype(np.float64)
+    columns, kept = StandardScaler(with_mean=False), np.flatnonzero(table.weight)
+    for some in spans(len(kept), CHUNK_ENTRIES / 4 / table.row_width):
+        rows = kept[some]
+        columns.partial_fit(table.X[rows].astype(np.float64), sample_weight=table.weight[rows])
+    # The mean's own rounding error is no spread.
+    variance = np.where(np.sqrt(columns.var_) > 1e-14 * abs(columns.mean_), columns.var_, 0)
     if kernel in ("poly", "polynomial"):
-        return 1 / _typical((X * X).sum(axis=1))
-    steps = abs(X[1:] - X[:-1])
-    if kernel in ("laplacian", "chi2"):
-        return 1 / _typical(steps.sum(axis=1))
-    return 2 / _typical((steps * steps).sum(axis=1))
+        size = (variance + columns.mean_**2).sum()
+    else:
+        size = (np.sqrt(variance) if kernel in ("laplacian", "chi2") else variance).sum()
+    return 1 / float(size) if 1e-200 < size < 1e200 else 1.0
 
 
 def typical_C(recipe: Recipe, table: LocalTable, seed: int) -> float:
-    """The power of ten that acts as C=1 does with unit weights and a kernel of unit size."""
-    size = float(table.weight.mean())
-    if "gamma" not in recipe[1]:
-        kernel, X = kernel_and_rows(recipe, table)
-        X = X[_sample(table, seed)]
-        K = kernel.block(X, kernel.points(X))
-        size *= _typical(np.add.outer(K.diagonal(), K.diagonal()) / 2 - K)
-    return 10.0 ** -int(np.clip(np.log10(size), -20, 20))
+    """The power of ten that acts as C=1 does on a kernel of unit size, as gamma makes others."""
+    if "gamma" in recipe[1]:
+        return 1.0
+    kernel, X = kernel_and_rows(recipe, table)
+    n_rows = int(np.clip(CHUNK_ENTRIES / 4 / table.row_width, 4, _SAMPLE))
+    X = X[np.random.default_rng(seed).choice(np.flatnonzero(table.weight), n_rows)]
+    K = kernel.block(X, kernel.points(X))
+    variance = K.diagonal().mean() - K.mean()
+    spread = variance > 1e-14 * K.diagonal().mean()
+    return 10.0 ** -int(np.clip(np.log10(variance), -20, 20)) if spread else 1.0
