@@ -68,7 +68,7 @@ class _Fold:
         self.search, self.table, self.test, self.X_test = search, table, test, X_test
         self.model = model = copy.copy(search.template)
         ((self.targets, loss, _),) = model._problems(table)
-        self.settings = replace(search.settings, loss=loss)
+        self.settings = replace(search.settings, loss=loss, averaged=True)
         self.recipe: Recipe = make_recipe(model, gamma, table, model._rowwise)
         model.gamma, model._recipe, model.gamma_ = gamma, self.recipe, gamma_of(self.recipe)
         model.n_features_in_ = table.n_features

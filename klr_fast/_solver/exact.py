@@ -17,7 +17,7 @@ T = TypeVar("T")
 #: fits can share each pass.
 Passes = Generator[Array, Array, T]
 
-# How far a descent shrinks the excess within the basis. Less would cost passes, more only sweeps.
+# A descent shrinks the excess within the basis at least this far. Less would cost passes.
 _REDUCTION = 0.01
 # Passes to watch before judging their rate.
 _PATIENCE = 5
@@ -111,8 +111,10 @@ class ExactSolver(Solver):
         basis = self.basis
         if self.point.C != C:
             self.move_to(self.point.coef, C)
-        if self._bound()[0] > self._negligible():
-            self.descend(_REDUCTION)
+        bound, stiffness = self._bound()
+        if bound > self._negligible():
+            # A first basis is likely to grow, so it gets no more than a rough descent.
+            self.descend(self._reduction(stiffness) if self.n_passes else _REDUCTION)
         outsides: list[float] = []
         n_idle, best_gap = 0, np.inf
         # The gap of a slow fit falls unevenly, so it gets longer to show progress.
@@ -132,7 +134,7 @@ class ExactSolver(Solver):
             n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
             if n_pivots > basis.n_pivots:
                 yield from self._restart(n_pivots)
-                self.descend(_REDUCTION)
+                self.descend(self._reduction(self._bound()[1]))
                 outsides, best_gap = [], np.inf
                 continue
             before = self.point.objective
@@ -142,7 +144,7 @@ class ExactSolver(Solver):
             self._set_gap(inside + outsides[-1])
             if self.halted or self._is_done(moved if len(outsides) > 1 else np.inf):
                 return
-            self._descend_after_pass(outsides)
+            self._descend_after_pass(outsides, stiffness)
             n_idle = 0 if self._advanced(before, best_gap) else n_idle + 1
             best_gap = min(best_gap, self.gap)
             # Beyond this many, added functions cost more in sweeps than they save in passes.
@@ -152,18 +154,32 @@ class ExactSolver(Solver):
         if self.single:
             raise NeedsFloat64
 
-    def _descend_after_pass(self, outsides: list[float]) -> None:
+    def _descend_after_pass(self, outsides: list[float], stiffness: float) -> None:
         """Descend only as far as the next pass can use, unless that may be the last."""
         expected, goal = outsides[-1] * _rate(outsides) ** 2, self.gap_goal
         last = expected < 2 * goal < 2 * self.gap
         inside = 0.3 * max(goal, expected) / self.point.objective if last else np.inf
-        self.descend(_REDUCTION, inside)
+        self.descend(self._reduction(stiffness) if self.gap > goal else _REDUCTION, inside)
 
     def _bound(self) -> tuple[float, float]:
         """Bound the gap outside the basis without a pass; and sum the curvature out there."""
-        sums, stiffness = self.basis.rows.sum(pivots.outside_bound, self.loss)
-        C = self.point.C
+        basis, C = self.basis, self.point.C
+        # Any part of G in the added functions may be taken away first. After a pass or two that is
+        # nearly all of it, but only a small unexplained diagonal then makes the bound useful.
+        useful = basis.size > basis.n_pivots and basis.mean_unexplained < 0.01
+        U = self._unspanned(self.dual_point()) if useful else None
+        noise = basis.noise * (10 if self.single else 0.5)
+        sums, stiffness = basis.rows.sum(pivots.outside_bound, self.loss, U, noise)
         return float(np.square(C * sums).sum()) / 2, C * float(stiffness.max())
+
+    def _unspanned(self, G: Array) -> Array:
+        """Take from G / C its part in the added functions. The rest shrinks with the gap."""
+        return G - self.basis.atoms(self.point.pull[:, 1:])
+
+    def _reduction(self, stiffness: float) -> float:
+        """How far to shrink the excess in the basis: as far as a pass will shrink that outside."""
+        spread = pacing.spread_of(stiffness, self.basis.n_pivots)
+        return min(_REDUCTION, max(1e-5, (spread / 4) ** 2))
 
     def _negligible(self) -> float:
         """An outside gap so small that it can neither matter in the gap nor move a prediction."""
@@ -184,19 +200,24 @@ class ExactSolver(Solver):
             seen = pacing.spread_seen(_rate(outsides))
             surprise = min(30, seen / (pacing.spread_of(stiffness, r) + 1e-9))
         wanted, cost = self.costs.best_size(r, stiffness, basis.decay, digits, surprise)
-        if self.single and (basis.complete or r == self.max_pivots < basis.allowance.max_pivots):
-            if wanted > 2 * r:
-                raise NeedsFloat64
-            return r
-        if basis.size == r and not self.single:
-            # At the rate so far, this many would make the bound negligible and spare every pass.
-            # What is negligible grows as the bound falls, so they meet about half way.
-            rate = 1e-9 - np.log(min(1, max(basis.mean_unexplained, 1e-16))) / r
+        stuck = basis.complete or r == self.max_pivots < basis.allowance.max_pivots
+        if self.single and stuck and wanted > 2 * r:
+            raise NeedsFloat64
+        if basis.size == r:
+            # This many pivots would make the bound negligible, and spare every pass. What is
+            # negligible grows as the bound falls, so they meet about half way; and the decay of
+            # smooth problems quickens.
             goals = np.array([self.gap_goal / 4, self._negligible()]) + 1e-300
-            digits = (np.log(bound + goals) - np.log(goals)) * [1, 0.6]
-            enough = min(basis.n_rows, r + 16 + 1.3 * digits.max() / rate)
-            if self.costs.growth(r, enough) < cost:
-                wanted = int(enough)
+            digits = max((np.log(bound + goals) - np.log(goals)) * [1, 0.6])
+            enough = min(
+                basis.n_rows, 16 + r * np.exp(min(20, digits / (1.3 * basis.decay + 1e-9)))
+            )
+            if self.single and 2 * self.costs.growth(0, enough) < cost:
+                raise NeedsFloat64
+            if not self.single and self.costs.growth(r, enough) < cost:
+                wanted = min(int(enough), 4 * r + 32)
+        if stuck:
+            return r
         return min(wanted, self.max_pivots)
 
     def _grow(self, n_pivots: int, by_curvature: bool) -> None:
@@ -209,9 +230,10 @@ class ExactSolver(Solver):
             if by_curvature and not self.single and self._bound()[0] < self._negligible() / 2:
                 break
             self.observer.on_work("pivots", basis.n_pivots / n_pivots)
-            # On so smooth a problem float64 pivots will spare every pass.
-            if self.single and basis.mean_unexplained < np.exp(-basis.n_pivots / 12):
-                raise NeedsFloat64
+        # float64 is complete with about four times the pivots, and then needs no pass.
+        cheap = self.costs.growth(0, 4 * basis.n_pivots) < 1.5 * self.costs.one_pass
+        if self.single and basis.complete and cheap:
+            raise NeedsFloat64
 
     def _restart(self, n_pivots: int, keep_gap: bool = False) -> Passes[None]:
         """Grow to `n_pivots`, and keep of the added functions only those of the current model."""
@@ -243,8 +265,7 @@ class ExactSolver(Solver):
         basis, point, G = self.basis, self.point, self.dual_point()
         if self.single and point.C * np.linalg.norm(G, axis=1).max() > _FLOAT32_NORM:
             raise NeedsFloat64
-        # Less its part in the added functions, G shrinks with the gap, and so does its rounding.
-        U = basis.direction(point.C * (G - basis.atoms(point.pull[:, 1:])))
+        U = basis.direction(point.C * self._unspanned(G))  # smaller than G, so with less rounding
         outside, values = basis.add_functions(U, (yield U))
         self.n_passes += 1
         zeros = np.zeros((self.k, values.shape[1]))

@@ -31,7 +31,7 @@ def spread_seen(rate: float) -> float:
 def passes_needed(spread: float, digits: float) -> float:
     """Passes that shrink the gap by exp(digits), at the rate of conjugate gradients."""
     root = math.sqrt(1 + spread)
-    return max(2, digits / (2 * math.log1p(2 / (root - 1 + 1e-9))))
+    return max(1.5, digits / (2 * math.log1p(2 / (root - 1 + 1e-9))))
 
 
 @dataclass(frozen=True)

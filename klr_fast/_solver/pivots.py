@@ -156,9 +156,13 @@ def with_recomputed_batch(block: Block, source: Landmarks, positions: Array, M: 
     return _explain(block, positions, norms)
 
 
-def outside_bound(block: Block, loss: Loss) -> tuple[Array, float]:
-    """Return sum_i |G_ci| sqrt(d_i) and sum_i h_i d_i, less C, for the unexplained diagonal d."""
-    # Rounding hides a share of this size, except at the pivots themselves.
-    d = (np.abs(block.unexplained) + 1e-16 * (block.unexplained != 0)) * block.diagonal
+def outside_bound(block: Block, loss: Loss, U: Array | None, noise: float) -> tuple[Array, Array]:
+    """Return sum_i |U_ci| sqrt(d_i) and sum_i h_ci d_i, for the unexplained diagonal d.
+
+    U covers all rows, and defaults to G / C. Rounding may hide a share `noise` of the diagonal.
+    """
+    d = (np.abs(block.unexplained) + noise * (block.unexplained != 0)) * block.diagonal
     stiffness = loss.curvature(block.residual) @ (block.weight * d)
-    return np.abs(block.residual) @ (block.weight * np.sqrt(d)), stiffness
+    if U is None:
+        return np.abs(block.residual) @ (block.weight * np.sqrt(d)), stiffness
+    return np.abs(U[:, block.span]) @ np.sqrt(d), stiffness

@@ -17,11 +17,13 @@ class Settings:
     seed: int
     #: The memory budget, in bytes.
     memory: float
+    #: Whether only a mean score is wanted. The gap's goal stays, but single rows may be less still.
+    averaged: bool = False
 
     @property
     def small_move(self) -> float:
         """A move of the predictions that shows them settled: 3e-4 at tol=1e-6."""
-        return 0.3 * self.tol**0.5
+        return (3 if self.averaged else 0.3) * self.tol**0.5
 
 
 @dataclass(frozen=True)
