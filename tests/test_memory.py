@@ -169,6 +169,7 @@ PREDICTIONS = {
     "many classes": (KLR(), lambda: dense(60_000, 2), 40),
     "function": (KLR("cosine"), lambda: dense(30_000, 50), 2),
     "sparse": (KLR(), lambda: scattered(8000, 2000, 0.04), 2),
+    "sparse, wide": (KLR(), lambda: scattered(700, 20_000, 0.04), 2),
     "sparse, long": (KLR(n_components=5), lambda: sparse.csr_array(dense(140_000, 20)), 2),
     "ridge": (KernelRidge(kernel="poly"), lambda: dense(200_000, 5), 0),
 }

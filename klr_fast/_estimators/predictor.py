@@ -19,7 +19,7 @@ from klr_fast._checks import (
 from klr_fast._estimators.recipe import Recipe, build_kernel
 from klr_fast._estimators.stored import Stored
 from klr_fast._kernels.base import check_finite
-from klr_fast._memory import parse_size, require, scratch_bytes
+from klr_fast._memory import parse_size, prediction_bytes, require
 from klr_fast._primitives import own_cores
 from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans, take
 from klr_fast._solver.problem import Expansion
@@ -77,7 +77,7 @@ class Predictor(Stored):
         X = tidy(validate_data(self, X, reset=False, **ROWS))
         n, dtype = X.shape[0], result_dtype(X)
         if limit := parse_size(self.max_memory):
-            require(scratch_bytes((n + self.X_fit_.shape[0]) * max(row_width(X), 256)), limit)
+            require(prediction_bytes(X, self.X_fit_.shape[0]), limit)
         by_matrix = self._recipe[0] in ("linear", "precomputed")
         # A slice of sparse rows is a copy.
         copies = 4 if sparse.issparse(X) else by_matrix
