@@ -90,7 +90,10 @@ def _audit(
     difference = point.C * solver.dual_point()
     G_norm = float(np.linalg.norm(difference))
     difference[:, model.support] -= model.coef
-    gap += 4 * solver.basis.noise * float(np.vdot(difference, difference))
+    noise = solver.basis.noise
+    gap += 4 * noise * float(np.vdot(difference, difference))
+    # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
+    gap += float(10 * noise * G_norm / solver.basis.factor.diagonal().min()) ** 2
     if gap > task.settings.tol * point.objective >= solver.gap:
         raise NeedsFloat64
     slack = 2 * typical * G_norm + 2e-7 * point.objective
