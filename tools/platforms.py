@@ -94,6 +94,7 @@ def sanitizers(folder: Path, options: argparse.Namespace) -> None:
 
 
 def old_cpus(folder: Path, options: argparse.Namespace) -> None:
+    os.environ.pop("OPENBLAS_CORETYPE", None)  # it would name the real processor's kernels
     for cpu, backend in {"Nehalem": "baseline", "Haswell": "avx2"}.items():
         run("qemu-x86_64", "-cpu", cpu, sys.executable, SMOKE, "--backend", backend)
 
@@ -116,8 +117,9 @@ def git(folder: Path, options: argparse.Namespace, *pins: str) -> None:
     """Install the last commit in a new environment, and run the checkout's tests on it."""
     commit = output("git", "rev-parse", "HEAD").strip()
     clean = Environment.create(folder, options.python or sys.executable)
-    clean.install(f"klr_fast[test] @ git+{ROOT.as_uri()}@{commit}", *pins)
+    clean.install(f"git+{ROOT.as_uri()}@{commit}", *pins)
     clean.python(SMOKE)
+    clean.install("klr_fast[test]", *pins)
     copy_checkout(folder / "copy", "klr_fast", "build")
     run(clean.programs / "python", "-m", "pytest", *options.tests, cwd=folder / "copy")
 
