@@ -28,7 +28,9 @@ cdef Panels read_panels(panels, const real[:, ::1] first):
     for panel in panels:
         view = panel
         if view.shape[1] > 0:
-            L.items[L.count] = Panel(&view[0, 0], L.width, view.shape[1])
+            L.items[L.count] = Panel(NULL, L.width, view.shape[1])
+            if L.n_rows:
+                L.items[L.count].data = &view[0, 0]
             L.count += 1
             L.width += view.shape[1]
     return L

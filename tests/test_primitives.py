@@ -330,6 +330,26 @@ def test_curvature(case):
         assert_within(diagonals[c], np.diag(H), np.diag(slack))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_block_without_rows_adds_nothing(dtype):
+    panels, none = [np.empty((0, 3), dtype)], np.empty(0, np.intp)
+    sums = [
+        *primitives.loss_gradient("softmax", panels, np.ones((2, 4)), np.empty((2, 0)), 1.0 * none),
+        *primitives.products(panels, np.empty((2, 0)), np.ones((2, 3))),
+        *primitives.curvature(panels, none, 1.0 * none, np.zeros(3, np.intp), 0, 4),
+    ]
+    assert [np.shape(total) for total in sums] == [
+        (),
+        (),
+        (2, 4),
+        (2, 3),
+        (2, 0),
+        (2, 4, 4),
+        (2, 4),
+    ]
+    assert not any(np.any(total) for total in sums)
+
+
 def positive_definite(case, k, size):
     A = case.rng.normal(size=(k, size, size))
     return (np.eye(size) + A @ A.transpose(0, 2, 1) / size) * case.pick([1e-12, 1, 1e12])

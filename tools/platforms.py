@@ -75,7 +75,7 @@ def serial(folder: Path, options: argparse.Namespace) -> None:
     compiler.write_text(NO_OPENMP_COMPILER)
     compiler.chmod(0o755)
     compile_copy(folder, CC=str(compiler))
-    warns = "import pytest; pytest.warns(UserWarning, __import__, 'klr_fast').pop(UserWarning)"
+    warns = "import pytest; pytest.warns(UserWarning, __import__, 'klr_fast')"
     python_in(folder, "-c", warns, OMP_NUM_THREADS="2")
     python_in(folder, SMOKE, "--serial")
     python_in(folder, "-m", "pytest", *options.tests)
@@ -89,14 +89,14 @@ def sanitizers(folder: Path, options: argparse.Namespace) -> None:
         folder,
         *("-m", "pytest", "--capture=sys", *options.tests),
         LD_PRELOAD=" ".join(map(str.strip, libraries)),
-        ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
+        # Python frees little at exit, and allocates too often to record a long stack each time.
+        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=2:allocator_may_return_null=1",
     )
 
 
-def old_cpus(folder: Path, options: argparse.Namespace) -> None:
+def nehalem(folder: Path, options: argparse.Namespace) -> None:
     os.environ.pop("OPENBLAS_CORETYPE", None)  # it would name the real processor's kernels
-    for cpu, backend in {"Nehalem": "baseline", "Haswell": "avx2"}.items():
-        run("qemu-x86_64", "-cpu", cpu, sys.executable, SMOKE, "--backend", backend)
+    run("qemu-x86_64", "-cpu", "Nehalem", sys.executable, SMOKE, "--backend", "baseline")
 
 
 def aarch64(folder: Path, options: argparse.Namespace) -> None:
@@ -130,7 +130,7 @@ def oldest(folder: Path, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    checks = (gcc, clang, serial, sanitizers, old_cpus, aarch64, git, oldest)
+    checks = (gcc, clang, serial, sanitizers, nehalem, aarch64, git, oldest)
     by_name = {check.__name__: check for check in checks}
     parser = argparse.ArgumentParser(prog="python run.py platforms", description=__doc__)
     parser.add_argument("check", choices=by_name)

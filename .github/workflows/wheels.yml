@@ -36,7 +36,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        check: [gcc, clang, serial, sanitizers, old_cpus]
+        check: [gcc, clang, serial, sanitizers, nehalem]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
