@@ -34,13 +34,13 @@ def backend(name: str) -> Iterator[None]:
         primitives.backend = usual
 
 
-def svm(who: str) -> Any:
+def svm(who: str, C: float = 10) -> Any:
     kind = SVC if who == "SVC" else pytest.importorskip("sklearnex.svm").SVC
-    return kind(C=10, cache_size=2000)
+    return kind(C=min(C, 10), cache_size=2000)
 
 
-def calibrated(who: str) -> Any:
-    return CalibratedClassifierCV(svm(who), ensemble=False, method="temperature")
+def calibrated(who: str, C: float) -> Any:
+    return CalibratedClassifierCV(svm(who, C), ensemble=False, method="temperature")
 
 
 def nystroem(gamma: float, C: float, solver: str) -> Any:

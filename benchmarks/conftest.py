@@ -37,7 +37,6 @@ def pytest_report_header():
 
 def pytest_terminal_summary(terminalreporter):
     if RECORDS:
-        results.save(RECORDS, data.source())
         found = results.by_case(RECORDS)
         terminalreporter.write_line(results.table(found, list(found)))
         terminalreporter.write_line(targets.table(found))
@@ -94,7 +93,8 @@ def measure(benchmark):
         RECORDS.append(record)
         return result, record
 
-    return run
+    yield run
+    results.save(RECORDS, data.source())  # after every case, since a long run may be cut short
 
 
 @pytest.fixture

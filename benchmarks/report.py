@@ -9,7 +9,7 @@ import psutil
 from pytest_benchmark.plugin import get_cpu_info
 
 from benchmarks import charts, targets
-from benchmarks.baselines import OURS
+from benchmarks.baselines import OURS, SVMS, TWIN
 from benchmarks.results import Results, duration, load, markdown, table
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -20,6 +20,7 @@ _SOURCES = {
 }
 # Contenders that are klr_fast too, or that do other work.
 _NO_RIVALS = ("AVX2", "baseline", "KernelSVC", "one ", OURS)
+_VARIANTS = {"KernelSVC": SVMS, "AVX2 build": (*SVMS, TWIN), "baseline build": (TWIN,)}
 
 
 def _losses(results: Results) -> str:
@@ -40,6 +41,13 @@ def _losses(results: Results) -> str:
                 notes.append(
                     f"{who} has log-loss {peer['log_loss']:.4f} against {ours['log_loss']:.4f}"
                 )
+        for variant, rivals in _VARIANTS.items():
+            mine = records.get(variant)
+            notes += [
+                f"{who} takes {duration(records[who])} against {duration(mine)} for our {variant}"
+                for who in rivals
+                if mine and who in records and records[who]["seconds"] < mine["seconds"]
+            ]
         if notes:
             rows.append([case, "; ".join(notes)])
     return markdown(["Case", "What beats us"], rows)

@@ -13,6 +13,7 @@ Record = dict[str, Any]
 Results = dict[str, dict[str, Record]]
 
 FOLDER = Path(__file__).parents[1] / ".benchmarks"
+_THIS_RUN = FOLDER / time.strftime("run-%Y%m%d-%H%M%S.json")
 _COLUMNS = {
     "peak_mb": ("Peak MB", "{:,.0f}"),
     "accuracy": ("Accuracy", "{:.4f}"),
@@ -34,7 +35,7 @@ def by_case(records: Iterable[Record]) -> Results:
 def save(records: list[Record], source: str) -> None:
     FOLDER.mkdir(exist_ok=True)
     run = {"records": records, "source": source, "build": build_info()}
-    (FOLDER / time.strftime("run-%Y%m%d-%H%M%S.json")).write_text(json.dumps(run))
+    _THIS_RUN.write_text(json.dumps(run))
 
 
 def load() -> tuple[Results, dict[str, Any]]:

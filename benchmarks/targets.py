@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.baselines import OURS, SVMS, TEXTBOOK, TWIN
 from benchmarks.results import Results, markdown
@@ -19,6 +19,8 @@ class Target(NamedTuple):
     goal: float
     summary: Callable[[list[float]], float] = min
     ours: str = OURS
+    #: Cases that take us less time than this do not count.
+    least_seconds: float = 0
 
 
 def _fit_targets(work: str, cases: str) -> list[Target]:
@@ -55,7 +57,14 @@ TARGETS = [
         min,
         "baseline build",
     ),
-    Target("Two threads, worst fit over 0.5 s", "one thread", "threads: ", ("one thread",), 1.7),
+    Target(
+        "Two threads, worst fit over 0.5 s",
+        "one thread",
+        "threads: ",
+        ("one thread",),
+        1.7,
+        least_seconds=0.5,
+    ),
     Target(
         "`predict_proba`, geometric mean",
         "the faster SVC's `predict`",
@@ -84,6 +93,15 @@ TARGETS = [
         geometric_mean,
         "KernelSVC",
     ),
+    Target(
+        "`kernel_matmul` with the baseline build, worst case",
+        "blocked NumPy",
+        "matmul: ",
+        (TWIN,),
+        1,
+        min,
+        "baseline build",
+    ),
     Target("`KernelRidge`", SKLEARN, "ridge: ", (SKLEARN,), 5),
     Target("`KernelRidge`", "himalaya", "ridge: ", ("himalaya",), 2),
     Target("Linear kernel", "`LogisticRegression`", "linear: ", ("LogisticRegression",), 1),
@@ -110,8 +128,41 @@ def ratios(results: Results, target: Target) -> dict[str, tuple[float, bool]]:
         if case.startswith(target.cases) and peers and target.ours in records:
             best = min(peers, key=lambda record: record["seconds"])
             ratio = best["seconds"] / records[target.ours]["seconds"]
-            found[case] = ratio, bool(best.get("timed_out"))
+            if records[target.ours]["seconds"] >= target.least_seconds:
+                found[case] = ratio, bool(best.get("timed_out"))
     return found
+
+
+def _quality(results: Results) -> list[list[str]]:
+    """The goals that a fast but worse model would miss."""
+    rows = []
+
+    def add(work: str, against: str, goal: str, values: list[float], limit: float) -> None:
+        if values:
+            verdict = "met" if max(values) <= limit else "**missed**"
+            rows.append([work, against, goal, f"{max(values):+.1%}", verdict])
+
+    def ours(cases: str) -> list[dict[str, Any]]:
+        return [
+            found for case, found in results.items() if case.startswith(cases) and OURS in found
+        ]
+
+    kinds = {"fit: ": "six tasks", "further: ": "further tasks", "landmarks: ": "1,000 landmarks"}
+    for cases, name in kinds.items():
+        excesses = [
+            found[OURS]["log_loss"] / min(peers, key=lambda peer: peer["seconds"])["log_loss"] - 1
+            for found in ours(cases)
+            if (peers := [r for who, r in found.items() if who.startswith(PROBABILISTIC)])
+        ]
+        add(f"Log-loss, {name}, worst", "the fastest with probabilities", "+0%", excesses, 5e-4)
+    excesses = [found[OURS]["excess"] for found in ours("automatic: ") if "excess" in found[OURS]]
+    work = f"Log-loss of the automatic search, worst of {len(excesses)} tasks"
+    add(work, "a wide grid's best", "+2%", excesses, 0.02)
+    for found in ours("exact: mnist, 60,000"):
+        accuracy = found[OURS]["accuracy"]
+        verdict = "met" if accuracy >= 0.98 else "**missed**"
+        rows.append(["Accuracy on 60,000 MNIST digits", "", "0.98", f"{accuracy:.4f}", verdict])
+    return rows
 
 
 def table(results: Results) -> str:
@@ -122,4 +173,4 @@ def table(results: Results) -> str:
             shown = f"{'over ' if (value, True) in found.values() else ''}{value:.3g}x"
             verdict = "met" if value >= target.goal else "**missed**"
             rows.append([target.work, target.against, f"{target.goal:g}x", shown, verdict])
-    return markdown(["Work", "Against", "Goal", "Measured", ""], rows)
+    return markdown(["Work", "Against", "Goal", "Measured", ""], rows + _quality(results))

@@ -49,6 +49,14 @@ def test_landmarks(measure, name, who):
     measure(case, who, lambda: model.fit(task.X, task.y), task, once=True)
 
 
+@pytest.mark.parametrize(("name", "n_rows"), [("covtype_subset", 7_437), ("skin", 19_605)])
+def test_landmarks_on_a_tenth(measure, name, n_rows):
+    task, model = data.load(name, n_rows), KLR(n_components=1000)
+    measure(
+        f"landmarks: {name}, {n_rows:,} rows", OURS, lambda: model.fit(task.X, task.y), task, True
+    )
+
+
 def generated(n_rows, X=None):
     """28 normal features, and two classes with a curved, noisy boundary."""
     rng = np.random.default_rng(n_rows)
@@ -63,6 +71,8 @@ def generated(n_rows, X=None):
 def test_memmap(measure, tmp_path, n_rows, who):
     path, case = tmp_path / "X.npy", f"memmap: {n_rows:,} x 28 float32, max_memory=2GB"
     X, y = generated(n_rows, np.lib.format.open_memmap(path, "w+", np.float32, (n_rows, 28)))
+    X.flush()
+    X = np.load(path, mmap_mode="r")
     if who == OURS:
         model, task = KLR(n_components=1000, max_memory="2GB"), data.Task(X, y, *generated(10_000))
         measure(case, who, lambda: model.fit(X, y), task, once=True)

@@ -73,10 +73,10 @@ def test_automatic(measure, name):
     task, search = data.standard(name), KernelLogisticRegressionCV()
     _, record = measure(f"automatic: {name}", OURS, lambda: search.fit(task.X, task.y), task, True)
     losses = []
-    for gamma in task.gamma * 4.0 ** np.arange(-3, 2):
-        column = []
-        for C in np.logspace(0, 4, 5):
-            proba = KLR(C=C, gamma=gamma, tol=1e-4).fit(task.X, task.y).predict_proba(task.X_test)
+    for gamma in task.gamma * 4.0 ** np.arange(-3, 3):
+        column, model = [], KLR(gamma=gamma, tol=1e-4, warm_start=True)
+        for C in np.logspace(0, 4, 9):
+            proba = model.set_params(C=C).fit(task.X, task.y).predict_proba(task.X_test)
             column.append(log_loss(task.y_test, proba))
             if column[-1] > min(column):
                 break  # overfitting has set in, and the fits beyond are the slowest

@@ -1,5 +1,6 @@
 """Fitting and predicting on the standard tasks, and on others."""
 
+import time
 from contextlib import nullcontext
 from functools import cache
 
@@ -19,20 +20,25 @@ SLOW = [pytest.param(who, marks=pytest.mark.slow) for who in SLOW_PEERS]
 
 def fit(measure, case, who, task, C):
     if who in SVMS:
-        model = baselines.svm(who)
+        model = baselines.svm(who, C)
     elif who.startswith("calibrated"):
-        model = baselines.calibrated(who.removeprefix("calibrated "))
+        model = baselines.calibrated(who.removeprefix("calibrated "), C)
     elif who.startswith("Nystroem"):
         model = baselines.nystroem(task.gamma, C, who.removeprefix("Nystroem, "))
     elif who == TEXTBOOK:
         model = Textbook(C, task.gamma, seconds=5)
     else:
         model = KernelSVC(C=10) if who == "KernelSVC" else KLR(C=C)
-    once = who != OURS and ((task.X.size > 100_000 and len(task.X) > 4000) or who in SLOW_PEERS)
-    if once and who != TEXTBOOK and not who.startswith("Nystroem"):
-        model.fit(task.X[:1500], np.arange(len(task.X[:1500])) % 2)  # loads what it needs
     with baselines.backend(BUILDS[who]) if who in BUILDS else nullcontext():
-        once = once or who == TEXTBOOK
+        once = who == TEXTBOOK
+        if who not in (OURS, TEXTBOOK):
+            # A fit on 1,500 rows warms the contender up, and a second says whether it is slow.
+            X, y = task.X[:1500], task.y[:1500] % 2
+            model.fit(X, y)
+            start = time.perf_counter()
+            model.fit(X, y)
+            growth = len(task.y) / len(y) * len(set(task.y)) / 2
+            once = (time.perf_counter() - start) * growth > 0.25 and task.X.size > 100_000
         _, record = measure(case, who, lambda: model.fit(task.X, task.y), task, once)
     record["timed_out"] = getattr(model, "timed_out", False)
     return model
@@ -77,7 +83,7 @@ def test_predict_one_row(measure, name, who):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("who", [OURS, TWIN, *SVMS, "calibrated SVC", "Nystroem, lbfgs"])
+@pytest.mark.parametrize("who", [OURS, TWIN, *SVMS, *SLOW_PEERS])
 @pytest.mark.parametrize(("name", "n_rows", "C"), data.FURTHER)
 def test_further(measure, name, n_rows, C, who):
     fit(measure, f"further: {name}, {n_rows:,} rows, C={C}", who, data.load(name, n_rows), C)

@@ -119,7 +119,9 @@ class Search(KernelModel):
         name = f"{self._penalty}s"
         given = getattr(self, name)
         if isinstance(given, numbers.Integral):  # a count, as in LogisticRegressionCV
-            given = np.logspace(-4, 4, max(0, int(given)))
+            if given < 2:
+                raise ValueError(f"{name}={given} is a count of values. For one, write [{given}].")
+            given = np.logspace(-4, 4, int(given))
         values = _as_list(given, name)
         for value in values or ():
             type(self)._check_penalty(value)

@@ -67,8 +67,9 @@ class Walk:
         i = _best(self.scores[start])
         # Along the ridge, doubling gamma about halves C. The centres stay even.
         # A narrower kernel starts at a moderate C at least, or a new pattern would stay hidden.
+        least, most = _I_RANGE[2], _I_RANGE[-3]
         centres = {
-            j: min(26, max(2 if j > start + 1 else -18, (i - j + start + 1) // 2 * 2))
+            j: min(most, max(2 if j > start + 1 else least, (i - j + start + 1) // 2 * 2))
             for j in targets
         }
         self.columns({j: centre for j, centre in centres.items() if j in _J_RANGE})

@@ -168,6 +168,8 @@ class ExactSolver(Solver):
         # nearly all of it, but only a small unexplained diagonal then makes the bound useful.
         useful = basis.size > basis.n_pivots and basis.mean_unexplained < 0.01
         U = self._unspanned(self.dual_point()) if useful else None
+        # float32 errors in the diagonal grow with the root of the rank. The float64 bound is loose
+        # enough for half a unit, and more would force passes on very large fits.
         noise = basis.noise * (10 if self.single else 0.5)
         sums, stiffness = basis.rows.sum(pivots.outside_bound, self.loss, U, noise)
         return float(np.square(C * sums).sum()) / 2, C * float(stiffness.max())
@@ -198,6 +200,7 @@ class ExactSolver(Solver):
         surprise = 1.0
         if outsides:
             seen = pacing.spread_seen(_rate(outsides))
+            # A larger surprise is a stall from rounding, which pivots would not cure.
             surprise = min(30, seen / (pacing.spread_of(stiffness, r) + 1e-9))
         wanted, cost = self.costs.best_size(r, stiffness, basis.decay, digits, surprise)
         stuck = basis.complete or r == self.max_pivots < basis.allowance.max_pivots
@@ -238,6 +241,7 @@ class ExactSolver(Solver):
     def _restart(self, n_pivots: int, keep_gap: bool = False) -> Passes[None]:
         """Grow to `n_pivots`, and keep of the added functions only those of the current model."""
         basis, coef, gap = self.basis, self.point.coef, self.gap
+        before = self.point.objective
         n_old, atoms = basis.n_pivots, basis.atoms(coef[:, 1:])
         self._scaling = None
         basis.drop_added()
@@ -247,7 +251,8 @@ class ExactSolver(Solver):
             coef = np.hstack([coef, (yield from self._absorb(atoms))[:, n_old:]])
         self.move_to(coef, self.point.C)
         if keep_gap:
-            self.gap = 2 * gap
+            # The dual bound still holds, so the gap changes only as the objective has, by rounding.
+            self.gap = gap + max(0, self.point.objective - before)
 
     def _absorb(self, A: Array) -> Passes[Array]:
         """Add the functions A @ K to the basis, and return their coefficients in it."""

@@ -114,6 +114,7 @@ class _Path:
 
     def suits_float32(self) -> bool:
         task = self.task
+        # Beyond these weights, or below this tol, the later checks would nearly always refuse it.
         moderate = 1e-6 < task.Cs[0] * task.weight.max() <= 3000
         return moderate and task.settings.tol >= 5e-7 and not task.settings.loss.quadratic
 
@@ -176,6 +177,7 @@ def solve_exact(work: Workspace, tasks: Sequence[Task]) -> None:
     paths = [_Path(task) for task in tasks]
     if work.can_round and (quick := [path for path in paths if path.suits_float32()]):
         work.use(FLOAT32)
+        # Recomputed pivots need float64, so two batches must fit, with their huge pages.
         if work.allowance.panel_bytes >= 4 * 256 * work.n + 1e7 and np.isfinite(work.points).all():
             _share_passes(work, [path.run(work) for path in quick], tasks[0].observer)
     if rest := [path for path in paths if path.n_done < len(path.task.Cs)]:

@@ -171,6 +171,8 @@ class Solver:
             descent.run_round(self.basis, self.loss, scaling, before, length, should_stop)
             self.basis.update_scores(self.loss, self.point.coef)
             advanced = excess < 0.5 * best or self._advanced(before.objective, 0)
+            # A sound preconditioner gains far more than 30-fold in a round. At 16 times the effort
+            # its sample is as good as all rows.
             if not (self._is_stale() or reached()) and advanced and excess > 0.03 * best:
                 self._effort = min(2 * self._effort, 16)
             if self._is_stale() or not reached():
