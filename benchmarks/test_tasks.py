@@ -4,7 +4,6 @@ import time
 from contextlib import nullcontext
 from functools import cache
 
-import numpy as np
 import pytest
 from sklearn.datasets import make_moons
 from threadpoolctl import threadpool_limits

@@ -270,14 +270,16 @@ class KernelModel(Predictor):
         if not math.isfinite(share):
             raise ValueError(f"The fit overflowed. Scale the features, or {self._advice}.")
         if 0 < self.max_iter <= n_iter:
-            cure = f"It reached max_iter={self.max_iter}: raise that"
+            cure = f"It reached max_iter={self.max_iter}: raise that,"
+        elif share > max(self.tol, 1e-3):
+            cure = "Rounding errors prevent a smaller one, and the model may be poor:"
         elif share > self.tol:
-            cure = "Rounding errors prevent a smaller one: raise tol"
+            cure = "Rounding errors prevent a smaller one: raise tol,"
         else:
             return
         warnings.warn(
             f"The fit stopped with a duality gap of {share:.2g} times the objective, for "
-            f"tol={self.tol:g}. {cure}, scale the features or {self._advice}.",
+            f"tol={self.tol:g}. {cure} scale the features or {self._advice}.",
             ConvergenceWarning,
             stacklevel=4,
         )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import mean_squared_error
+from sklearn.utils.validation import check_is_fitted
 
 from klr_fast._checks import check_real
 from klr_fast._estimators.base import KernelModel
@@ -19,13 +20,13 @@ from klr_fast._solver.problem import Expansion
 from klr_fast._typing import Array
 
 
-def _values(single: bool, scores: Array, dtype: np.dtype) -> Array:
-    return (scores[0] if single else scores.T).astype(dtype)
+def _values(single: bool, rounds: bool, scores: Array, dtype: np.dtype) -> Array:
+    return (scores[0] if single else scores.T).astype(dtype if rounds else np.float64)
 
 
 def check_alpha(alpha: Any) -> float:
     if alpha == 0:
-        raise ValueError("alpha=0 has no unique optimum. Use a small alpha, such as 1e-10.")
+        raise ValueError("alpha=0 has no unique optimum. Use a small alpha, such as 1e-6.")
     return check_real(alpha, "alpha", 1e-30, 1e30)
 
 
@@ -77,6 +78,7 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
             residual = table.y.reshape(-1, k) - self.X_fit_ @ coef.T - intercept
             dual = residual * table.weight[:, None] / self._alphas(k)
         single = table.target_shape == ()
+        self._rounds = all(getattr(targets, "fit_float32", True) for targets, _ in models)
         self.dual_coef_ = dual[:, 0] if single else dual
         self.intercept_ = float(intercept[0]) if single else intercept
         if linear:
@@ -108,7 +110,8 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
         -------
         ndarray of shape (n_samples,) or (n_samples, n_targets)
         """
-        return self._predict(X, partial(_values, np.ndim(getattr(self, "intercept_", 0)) == 0))
+        check_is_fitted(self)
+        return self._predict(X, partial(_values, np.ndim(self.intercept_) == 0, self._rounds))
 
 
 @with_shared_docs

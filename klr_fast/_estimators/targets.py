@@ -122,13 +122,17 @@ class NumberTargets:
     offset: Array
     scale: float
     weight_scale: float
+    #: Whether float32 holds these numbers to a fifth of the promised 1e-4 of their spread.
+    fit_float32: bool
 
     @classmethod
     def of(cls, table: Table, columns: Array, centre: bool) -> "NumberTargets":
         total, mean, variance = table.weight_and_variance(of_targets=True)
         spread = np.where(variance > 0, np.sqrt(variance), np.abs(mean))[columns]
         scale = float(spread[spread > 0].min()) if spread.any() else 1.0
-        return cls(columns, mean[columns] * centre, scale, total / table.n_rows)
+        near = bool(np.all(np.abs(mean[columns]) <= 300 * spread))
+        fit_float32 = near and scale > 1e-30 and spread.max() < 1e30
+        return cls(columns, mean[columns] * centre, scale, total / table.n_rows, bool(fit_float32))
 
     @property
     def n_scores(self) -> int:

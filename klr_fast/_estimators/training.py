@@ -1,5 +1,6 @@
 """Sending a problem down the right path of the solver."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,23 +12,29 @@ from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel
+from klr_fast._losses import SQUARED_HINGE
 from klr_fast._solver import fixed
 from klr_fast._solver.exact_path import Task, solve_exact
 from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
 from klr_fast._solver.workspace import Workspace
-from klr_fast._typing import Array, Matrix
+from klr_fast._typing import Matrix
 
 # With more features than rows and than this, the linear kernel's matrix is the smaller problem.
 _WIDE = 1000
+# So it is for sparse rows, up to this many; unlike their features, it copes with any C.
+_FEW_SPARSE_ROWS = 2000
+# The squared hinge is solved from at most this C upwards, a factor of ten at a time.
+_EASY_HINGE = 100
 # A column this many times the others' spread leaves them half of an inner product's digits.
 _UNEVEN = 1e4
 # Up to this many rows, ridge gives every row its coefficient as scikit-learn does.
 _DENSE_ROWS = 20_000
 
 
-def _is_uneven(X: Array) -> bool:
+def _is_uneven(X: Matrix) -> bool:
     """Whether inner products would round most columns away, as beside a timestamp."""
-    low, high = X.min(axis=0).astype(np.float64), X.max(axis=0).astype(np.float64)
+    ends = X.min(axis=0), X.max(axis=0)
+    low, high = (np.ravel(end.toarray() if sparse.issparse(X) else end) * 1.0 for end in ends)
     spreads = (high - low)[high > low]
     return bool(spreads.size and max(high.max(), -low.min()) > _UNEVEN * np.median(spreads))
 
@@ -38,7 +45,9 @@ def uses_features(recipe: Recipe, table: Table) -> bool:
         return False
     if table.n_features <= max(table.n_rows, _WIDE):
         return True
-    return isinstance(table, LocalTable) and (sparse.issparse(table.X) or _is_uneven(table.X))
+    if not isinstance(table, LocalTable):
+        return False
+    return (sparse.issparse(table.X) and table.n_rows > _FEW_SPARSE_ROWS) or _is_uneven(table.X)
 
 
 def kernel_and_rows(recipe: Recipe, table: LocalTable) -> tuple[Kernel, Matrix]:
@@ -70,13 +79,24 @@ def _train_exact(
         if guess is not None and guess.support is not None:
             guess = replace(guess, support=np.searchsorted(kept, guess.support))
 
-    def renumber(solution: Solution, scores: Array) -> None:
-        model = replace(solution.model, support=kept[solution.model.support])
-        report(replace(solution, model=model))
-
     dense = settings.loss.quadratic and len(kept) <= _DENSE_ROWS
-    task = Task(encoded, weight, Cs, settings, observer, renumber, guess, dense)
+    task = Task(
+        encoded,
+        weight,
+        Cs,
+        settings,
+        observer,
+        lambda solution, _: report(solution),
+        guess,
+        dense,
+        kept,
+    )
     solve_exact(Workspace(kernel, X, len(encoded), memory), [task])
+
+
+def _after(n_skipped: int, report: Callable[[Solution], object]) -> Callable[[Solution], object]:
+    calls = itertools.count()
+    return lambda solution: next(calls) >= n_skipped and report(solution)
 
 
 def train(
@@ -92,6 +112,11 @@ def train(
 ) -> None:
     """Solve at each C in turn, and report the solution in the solver's units."""
     k, Cs = targets.n_scores, [C * targets.weight_scale for C in Cs]
+    if settings.loss is SQUARED_HINGE and Cs[0] > _EASY_HINGE:
+        # At a large C each row that crosses its margin cuts a step short, unless the active rows
+        # are known from a smaller one.
+        steps = np.arange(np.ceil(np.log10(Cs[0] / _EASY_HINGE)), 0, -1)
+        Cs, report = [*(Cs[0] / 10**steps).tolist(), *Cs], _after(len(steps), report)
     shape = fixed.Shape(table.n_rows, table.n_features, table.row_width, k)
     if landmarks is not None:
         if isinstance(table, LocalTable):

@@ -105,10 +105,11 @@ class Kernel(ABC):
 def diagonal_of(K: Matrix) -> Array:
     """Return the diagonal. Rows with a zero there get no pivot, and so no later check."""
     diagonal = K.diagonal()
-    if not diagonal.any() and (K.max() or K.min()):
+    empty = np.flatnonzero(diagonal == 0)
+    if any(abs(K[empty[some]]).max() for some in spans(len(empty), CHUNK_ENTRIES / K.shape[1])):
         raise ValueError(
-            "The kernel is zero between each row and itself but not between rows, so it is not "
-            "positive semi-definite. If these are distances D, use exp(-gamma * D)."
+            "The kernel is zero between a row and itself but not between it and others, so it is "
+            "not positive semi-definite. If these are distances D, use exp(-gamma * D)."
         )
     return diagonal
 

@@ -58,8 +58,10 @@ class CompiledKernel(Kernel):
         return P
 
     def is_bounded(self, X: Matrix, Y: Matrix) -> bool:
-        if self.stationary or self.spec.reduction == "sobolev":
-            return self.stationary or X.shape[1] < 250  # (4/3)^250 is within float32
+        if self.stationary:
+            return self.spec.gamma > 0  # zero times a distance that overflowed is NaN
+        if self.spec.reduction == "sobolev":
+            return X.shape[1] < 250  # (4/3)^250 is within float32
         x, y = (max(float(P.max()), -float(P.min())) for P in (X, Y))
         base = max(1, self.spec.gamma) * X.shape[1] * x * y + abs(self.spec.coef0) + 1
         return np.log10(base) * (1 if self.linear else max(1, self.spec.degree)) < 37

@@ -35,7 +35,7 @@ class FunctionKernel(Kernel):
         return self.overhead + 4 * row_width(X)
 
     def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
-        _write(self.function(X, Y), out)
+        _write(self.function(X.copy(), Y.copy()), out)  # it may write to its arguments
 
 
 @dataclass(frozen=True)

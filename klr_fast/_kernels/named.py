@@ -13,7 +13,7 @@ from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._kernels.external import FunctionKernel
 from klr_fast._primitives import Spec
-from klr_fast._typing import Array, Matrix
+from klr_fast._typing import Array
 
 _COMPILED = {
     "rbf": Spec("sqeuclidean", "exponential"),
@@ -65,12 +65,12 @@ def check_gamma(gamma: Any, name: str, n_features: int) -> float | Array:
     if gamma is None:
         return 1.0 if name == "chi2" else 1 / n_features
     if isinstance(gamma, numbers.Real | str):
-        return check_real(gamma, "gamma", least=0)
+        return check_real(gamma, "gamma", 0, 1e300)
     if np.asarray(gamma).dtype.kind not in "fiub":
         raise TypeError(f"gamma must be a number, or one for each feature; got {gamma!r}.")
     values = np.array(gamma, dtype=np.float64)
     if values.ndim == 0:
-        return check_real(float(values), "gamma", least=0)
+        return check_real(float(values), "gamma", 0, 1e300)
     if name not in ("rbf", "laplacian", "matern"):
         raise ValueError(f"The {name} kernel takes one gamma, not one for each feature.")
     if values.shape != (n_features,) or not np.all((values >= 0) & np.isfinite(values)):
@@ -90,10 +90,6 @@ def why_indefinite(name: str, params: dict[str, Any]) -> str | None:
     return None
 
 
-def _on_copies(function: Callable[..., Any], params: dict[str, Any], X: Matrix, Y: Matrix) -> Any:
-    return function(X.copy(), Y.copy(), **params)  # chi2_kernel refuses read-only arrays
-
-
 def named_kernel(
     name: str, gamma: float | Array = 1.0, degree: float = 3, coef0: float = 1.0, nu: float = 1.5
 ) -> Kernel:
@@ -102,7 +98,7 @@ def named_kernel(
     if name not in _COMPILED or degree % 1:
         given = {"gamma": gamma, "degree": degree, "coef0": coef0}
         params = {key: given[key] for key in PARAMETERS[name]}
-        return FunctionKernel(partial(_on_copies, pairwise.kernel_metrics()[name], params))
+        return FunctionKernel(partial(pairwise.kernel_metrics()[name], **params))
     spec = _COMPILED[name]._replace(degree=int(degree), coef0=coef0)
     if name == "matern":
         if not isinstance(nu, numbers.Real) or nu not in _MATERN:

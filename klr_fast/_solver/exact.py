@@ -283,4 +283,11 @@ class ExactSolver(Solver):
         # Ridge's tol is close to that, so it gets all that `add_functions` discards as noise.
         noise = 0 if self.single else basis.noise * (10 if self.loss.quadratic else 2)
         rounding = noise * basis.scale * float(np.vdot(U, U))
-        return min(outside, self.gap_goal) / 2 if outside <= rounding else outside / 2
+        if outside > rounding:
+            return outside / 2
+        # But if it is a visible share of the objective, the optimum is out of this precision's
+        # reach, and the gap must say so. A kernel that came rounded is taken as it is.
+        # The measurement is one draw of the error, and `rounding` its ceiling, far above.
+        most = (2e-8 if basis.noise < 1e-12 else 1e-3) * point.objective
+        slight = outside <= most and rounding <= 100 * most
+        return min(outside, self.gap_goal) / 2 if slight else rounding / 2

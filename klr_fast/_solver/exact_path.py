@@ -1,7 +1,7 @@
 """Exact fits from start to end: the choice of precision, a path of C, and shared passes."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -31,10 +31,12 @@ class Task:
     settings: Settings
     observer: Observer
     #: Is given each solution, with the scores of all rows.
-    report: Callable[[Solution, Array], None]
+    report: Callable[[Solution, Array], object]
     guess: Expansion | None = None
     #: Whether to give every row its coefficient, even where the landmarks' alone would serve.
     dense: bool = False
+    #: The rows' positions in the user's data, if some were left out.
+    positions: Array | None = None
     #: Whether the model is only to be scored. It then keeps the rows without a coefficient, which
     #: saves a copy, and no float64 pass is spent on the last digits of its objective.
     trial: bool = False
@@ -62,6 +64,12 @@ def _export(
     support = np.flatnonzero(used)
     centres = work.X if used.all() else work.X[support]
     return Expansion(np.ascontiguousarray(A[:, support]), centres, coef[:, 0].copy(), support)
+
+
+def _for_user(task: Task, model: Expansion) -> Expansion:
+    if task.positions is None:
+        return model
+    return replace(model, support=task.positions[model.support])
 
 
 def _scores(block: Block) -> Array:
@@ -126,7 +134,14 @@ class _Path:
         export = partial(_export, work, task, basis)
         pass_cost = work.matrix.cost(k * work.n_tasks) / work.n_tasks
         costs = pass_cost, work.plain.cost(work.points)
-        solver = ExactSolver(basis, k, task.settings, *costs, task.observer, export)
+        solver = ExactSolver(
+            basis,
+            k,
+            task.settings,
+            *costs,
+            task.observer,
+            lambda coef: _for_user(task, export(coef)),
+        )
         guess = self.guess
         try:
             if guess is None:
@@ -152,7 +167,10 @@ class _Path:
         if solver.single:
             objective, gap = _audit(work, task, solver, model, scores)
         self.n_done += 1
-        task.report(Solution(model, objective, gap, solver.interrupted), scores + point.coef[:, :1])
+        task.report(
+            Solution(_for_user(task, model), objective, gap, solver.interrupted),
+            scores + point.coef[:, :1],
+        )
 
 
 def _share_passes(
