@@ -15,11 +15,12 @@ from types import ModuleType
 import numpy as np
 
 from klr_fast._primitives.spec import Spec
-from klr_fast._primitives.threads import Team, form_team, own_cores, usable_threads
+from klr_fast._primitives.threads import Team, brief_spinning, form_team, own_cores, usable_threads
 from klr_fast._typing import Array
 
 try:
-    _baseline = import_module("klr_fast._primitives._baseline")
+    with brief_spinning():
+        _baseline = import_module("klr_fast._primitives._baseline")
     _cpu = import_module("klr_fast._primitives._cpu")
 except ImportError as error:
     raise ImportError(

@@ -43,6 +43,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process.after_fork)
 
 
+@contextmanager
+def brief_spinning() -> Iterator[None]:
+    """Have GNU OpenMP, if it loads inside, spin for tens of microseconds before a thread sleeps.
+
+    By default it spins for milliseconds. When another process is busy, the thread that it waits
+    for may need that very core, and a fit's many short loops then take up to 70 times as long.
+    """
+    unset = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+    if unset:
+        os.environ["GOMP_SPINCOUNT"] = "2000"
+    try:
+        yield
+    finally:
+        if unset:
+            del os.environ["GOMP_SPINCOUNT"]
+
+
 @cache
 def _blas() -> list[LibController]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
