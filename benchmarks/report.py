@@ -73,6 +73,15 @@ def _machine(run: dict[str, Any], results: Results) -> str:
     return text
 
 
+def _automatic(results: Results) -> str:
+    rows = [
+        [case.partition(": ")[2], f"{r['cells']}", f"{r['log_loss']:.4f}", f"{r['excess']:+.1%}"]
+        for case, records in results.items()
+        if "excess" in (r := records.get(OURS, {}))
+    ]
+    return markdown(["Task", "Cells tried", "Test log-loss", "Above the grid's best"], rows)
+
+
 def _estimate(results: Results, run: dict[str, Any]) -> str:
     """Extrapolate the largest memory-mapped fit to a cluster."""
     cases = [case for case in results if case.startswith("memmap: 5,000,000")]
@@ -95,6 +104,7 @@ def write() -> None:
         "targets": targets.table(results),
         "losses": _losses(results),
         "estimate": _estimate(results, run),
+        "automatic": _automatic(results),
     }
     for page in ("benchmarks.md", "large-data.md"):
         template = Template((Path(__file__).parent / f"{page}.in").read_text())

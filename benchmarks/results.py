@@ -20,7 +20,6 @@ _COLUMNS = {
     "log_loss": ("Log-loss", "{:.4f}"),
     "rmse": ("RMSE", "{:,.0f}"),
     "error": ("Error", "{:.0e}"),
-    "excess": ("Above the best cell", "{:+.1%}"),
     "peak_share": ("Share of peak", "{:.0%}"),
 }
 

@@ -81,4 +81,5 @@ def test_automatic(measure, name):
             if column[-1] > min(column):
                 break  # overfitting has set in, and the fits beyond are the slowest
         losses += column
+    record["cells"] = len(search.cv_results_["params"])
     record["excess"] = record["log_loss"] / min(losses) - 1

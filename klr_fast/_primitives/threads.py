@@ -52,7 +52,7 @@ def brief_spinning() -> Iterator[None]:
     """
     unset = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
     if unset:
-        os.environ["GOMP_SPINCOUNT"] = "2000"
+        os.environ["GOMP_SPINCOUNT"] = "3000"
     try:
         yield
     finally:

@@ -75,6 +75,6 @@ class Costs:
             n_passes = passes_needed(surprise * spread_of(left, more), digits)
             return self.with_passes(r, more, n_passes + (more > r))
 
-        sizes = [min(self.n_rows, int(r * factor)) for factor in (1.5, 2, 2.7, 3.5, 4.5)]
+        sizes = [min(self.n_rows, int(r * factor)) for factor in (1.5, 2, 2.7, 3.5)]
         best = min(sizes, key=cost)
         return (best, cost(best)) if cost(best) < _WORTHWHILE * cost(r) else (r, cost(r))
