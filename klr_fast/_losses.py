@@ -25,6 +25,8 @@ class Loss:
     probabilistic: bool = False
     #: Whether the curvature is the same everywhere, and for every score.
     quadratic: bool = False
+    #: Whether the curvature jumps.
+    kinked: bool = False
 
 
 def _variance(residual: Array) -> Array:
@@ -39,5 +41,5 @@ def _twice_active(residual: Array) -> Array:
 
 LOGISTIC = Loss("logistic", _variance, probabilistic=True)
 SOFTMAX = Loss("softmax", _variance, coupled=True, probabilistic=True)
-SQUARED_HINGE = Loss("squared_hinge", _twice_active)
+SQUARED_HINGE = Loss("squared_hinge", _twice_active, kinked=True)
 SQUARED_ERROR = Loss("squared_error", np.ones_like, quadratic=True)

@@ -65,27 +65,31 @@ def run_round(
     start: Point,
     n_steps: int,
     should_stop: Callable[[Point, float], bool],
-) -> Point:
-    """Take up to `n_steps` of L-BFGS-B, showing `should_stop` each point and its decrement."""
+) -> Array | None:
+    """Take up to `n_steps` of L-BFGS-B, showing `should_stop` each point and its decrement.
+
+    Returns the coefficients of the last trial that went too far, if any did.
+    """
     start_gradient, start_objective = scaling.gradient(start.gradient), start.objective
     # L-BFGS-B first tries a step of length one; in these units that is the Newton step.
     unit = float(np.linalg.norm(start_gradient))
     if not unit**2 > 1e-300:
-        return start
+        return None
     first = start_gradient.ravel() / unit
     noise = 4 * float(np.finfo(basis.dtype).eps) * start_objective / unit**2
     if basis.dtype.itemsize == 8:
         noise *= 1e3
-    accepted = latest = start
-    slope = first
+    latest, slope, reached, overshoot = start, first, np.zeros(first.size), None
 
     def change(x: Array) -> tuple[float, Array]:
-        nonlocal latest, slope
+        nonlocal latest, slope, overshoot
         if not x.any():
             return 0.0, first
         coef = start.coef + unit * scaling.step(x.reshape(start.coef.shape))
         latest = evaluate(basis, loss, start.C, coef)
         slope = scaling.gradient(latest.gradient).ravel() / unit
+        if slope @ (x - reached) > 0:
+            overshoot = coef
         difference = (latest.objective - start_objective) / unit**2
         # Near the optimum rounding swamps the difference, but the slopes still give it: the
         # trapezoid rule is exact for a quadratic.
@@ -93,16 +97,15 @@ def run_round(
         return trapezoid if abs(difference - trapezoid) < noise else difference, slope
 
     def on_step(intermediate_result: OptimizeResult) -> None:
-        nonlocal accepted
-        accepted = latest
-        if should_stop(accepted, unit**2 * float(slope @ slope) / 2):
+        reached[:] = intermediate_result.x
+        if should_stop(latest, unit**2 * float(slope @ slope) / 2):
             raise StopIteration
 
     options = {"maxiter": n_steps, "maxcor": min(n_steps, 20), "ftol": 0, "gtol": 0, "maxls": 40}
     minimize(
         change, np.zeros(first.size), jac=True, method="L-BFGS-B", callback=on_step, options=options
     )
-    return accepted
+    return overshoot
 
 
 def finish_intercept(basis: Basis, loss: Loss, coef: Array) -> Array:

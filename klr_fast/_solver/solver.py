@@ -168,7 +168,7 @@ class Solver:
             before, scaling, n_steps = self.point, self._precondition(), 0
             # With a diagonal part, a new preconditioner gains less than L-BFGS-B's lost history.
             length = int(_ROUND * self._effort * (4 if scaling.tail.size else 1))
-            descent.run_round(self.basis, self.loss, scaling, before, length, should_stop)
+            beyond = descent.run_round(self.basis, self.loss, scaling, before, length, should_stop)
             self.basis.update_scores(self.loss, self.point.coef)
             advanced = excess < 0.5 * best or self._advanced(before.objective, 0)
             # A sound preconditioner gains far more than 30-fold in a round. At 16 times the effort
@@ -177,4 +177,9 @@ class Solver:
                 self._effort = min(2 * self._effort, 16)
             if self._is_stale() or not reached():
                 self._scaling = scaling = None  # type: ignore[assignment]
+            if self.loss.kinked and beyond is not None and excess > 0.5 * best and not reached():
+                # Steps die at the margin of a heavy row, whose curvature shows only beyond it.
+                self.basis.update_scores(self.loss, beyond)
+                self._precondition()
+                self.basis.update_scores(self.loss, self.point.coef)
             best, n_idle = min(best, excess), 0 if advanced else n_idle + 1
