@@ -39,7 +39,8 @@ def scaling(results: Results, path: Path) -> None:
     labels = {"seconds": "Seconds to fit", "peak_mb": "Peak memory (MB)"}
     for key, ax in zip(labels, figure.subplots(1, 2), strict=True):
         for who, colour in zip(results[cases[0]], _COLOURS, strict=False):
-            ax.plot(sizes, [results[case][who][key] for case in cases], "o-", c=colour, label=who)
+            values = [results[case].get(who, {}).get(key) for case in cases]
+            ax.plot(sizes, np.array(values, float), "o-", c=colour, label=who)
         ax.set(xscale="log", xlabel="Rows of covtype", ylabel=labels[key])
         ax.set_yscale("log" if key == "seconds" else "linear")
         ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
