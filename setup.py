@@ -29,9 +29,14 @@ DIRECTIVES = {
 # switches subnormal numbers off for the whole process.
 GNU = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv", "-ffp-contract=fast"]
 OPTIMIZE = {
-    # Otherwise gcc unrolls the short fixed loops before it can vectorise them, which costs
-    # float64 on AVX2 a factor of two.
-    "gcc": [*GNU, "-fdisable-tree-cunrolli"],
+    # These keep short, fixed loops in vector registers. Otherwise gcc unrolls them before it can
+    # vectorise them, fuses them into loops that stay scalar, or turns them into calls of memset.
+    "gcc": [
+        *GNU,
+        "-fdisable-tree-cunrolli",
+        "-fno-loop-unroll-and-jam",
+        "-fno-tree-loop-distribute-patterns",
+    ],
     "clang": GNU,
     "msvc": ["/O2", "/fp:precise", "/fp:contract"],
 }

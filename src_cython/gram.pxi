@@ -11,20 +11,25 @@ def gram(
     """Write K(X, Y) into `out`, whose rows are contiguous."""
     cdef Spec c_spec = read_spec(spec, sizeof(real))
     cdef Py_ssize_t n = X.shape[0], m = Y.shape[0], d = X.shape[1]
-    cdef Py_ssize_t ld = out.strides[0] // sizeof(real), i, j, first, last
+    cdef Py_ssize_t ld = out.strides[0] // sizeof(real), i, j, first, stop, last
     cdef int part
-    cdef Method method = choose_method(&c_spec, n, d)
+    cdef real usual[MOST_SKIPPING]
+    cdef Method method = choose_method(&c_spec, X, n // n_parts, m, usual)
     cdef Scratch scratch = Scratch(n_parts, tiler_bytes(method, d, sizeof(real)))
     cdef Tiler tiler
-    # Each thread writes a run of whole rows, so that no two fault in the same pages.
+    # Each thread writes a run of whole rows, so that no two fault in the same pages. It finishes
+    # a few at a time, while those pages are in the cache.
+    cdef Py_ssize_t most = N_COMPRESSED if method == SKIPPING else TILE if m > TILE else n
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
-        tiler = new_tiler(&c_spec, method, d, <real*>scratch.of(part))
+        tiler = new_tiler(&c_spec, method, d, usual, <real*>scratch.of(part))
         first, last = share(n, part, n_parts), share(n, part + 1, n_parts)
-        for i from first <= i < last by TILE:
+        while first < last:
+            stop = first + set_rows(&tiler, &X[first, 0], min(most, last - first))
             for j from 0 <= j < m by TILE:
-                if i == first or m > TILE:
-                    set_columns(&tiler, &Y[j, 0], min(TILE, m - j))
-                fill_tile(&tiler, &X[i, 0], min(TILE, last - i), &out[i, j], ld)
+                set_columns(&tiler, &Y[j, 0], min(TILE, m - j))
+                for i from first <= i < stop by TILE:
+                    fill_tile(&tiler, &X[i, 0], min(TILE, stop - i), &out[i, j], ld)
+            first = stop
 
 
 def finish(
@@ -54,9 +59,10 @@ cdef void multiply_tile(
     Py_ssize_t n_rows, Py_ssize_t n_columns,
 ) noexcept nogil:
     """Add one tile's share of U @ K to `left` and of V @ K.T to `right`, where not NULL."""
-    cdef real* left_sums = work
-    cdef real* right_sums = work + k * TILE
-    cdef real* tile = work + 2 * k * TILE
+    cdef Layout layout = right_layout(k, TILE, sizeof(real))
+    cdef real* tile = work
+    cdef real* left_sums = tile + TILE * TILE
+    cdef real* right_sums = left_sums + k * TILE
     cdef Py_ssize_t n = tiler.n_columns, i, count
     cdef real* part = tile
     if tiler.method == BLAS:
@@ -68,13 +74,14 @@ cdef void multiply_tile(
         else:
             fill_tile(tiler, rows + i * tiler.n_features, count, tile, TILE)
         if left != NULL:
-            add_left(u + i, n_rows, k, part, TILE, count, n, left_sums, TILE)
+            add_left(u + i, n_rows, k, part, TILE, count, n, left_sums, TILE, <size_t>part, 0)
         if right != NULL:
-            add_right(v, n_columns, k, part, TILE, count, n, right_sums + i, TILE)
+            add_right(v, layout, k, part, TILE, count, n, right_sums + i * layout.item, layout,
+                      <size_t>part, 0)
     if left != NULL:
-        drain(left_sums, TILE, k, n, left, n_columns)
+        drain(left_sums, Layout(TILE, 1), k, n, left, n_columns)
     if right != NULL:
-        drain(right_sums, TILE, k, m, right, n_rows)
+        drain(right_sums, layout, k, m, right, n_rows)
 
 
 def kernel_products(
@@ -92,29 +99,38 @@ def kernel_products(
     cdef int part, row_part, column_part
     # Threads split the longer side. Each then has its own sums along the shorter one.
     cdef int row_parts = n_parts if n >= m else 1, column_parts = n_parts // row_parts
-    cdef Py_ssize_t last_row, last_column
+    cdef Py_ssize_t first, stop, last_row, last_column
     left = np.zeros((row_parts, k, m * has_u))
     right = np.zeros((column_parts, k, n * has_v))
     cdef double[:, :, ::1] lefts = left, rights = right
-    cdef Method method = choose_method(&c_spec, n, d)
+    cdef real usual[MOST_SKIPPING]
+    cdef Method method = choose_method(&c_spec, X, n // row_parts, m // column_parts, usual)
     cdef Scratch scratch = Scratch(n_parts, tiler_bytes(method, d, sizeof(real)))
-    cdef Scratch work = Scratch(n_parts, (2 * k + TILE) * TILE * sizeof(real))
+    # A tile, the sums along its two sides, and the columns' share of V.
+    cdef Py_ssize_t n_side = padded(k, sizeof(real)) * TILE
+    cdef Scratch work = Scratch(n_parts, (TILE * TILE + 3 * n_side) * sizeof(real))
     cdef Tiler tiler
+    cdef real* v
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
-        tiler = new_tiler(&c_spec, method, d, <real*>scratch.of(part))
-        memset(work.of(part), 0, 2 * k * TILE * sizeof(real))
+        tiler = new_tiler(&c_spec, method, d, usual, <real*>scratch.of(part))
+        memset(<real*>work.of(part) + TILE * TILE, 0, 3 * n_side * sizeof(real))
+        v = <real*>work.of(part) + TILE * TILE + 2 * n_side
         row_part, column_part = part % row_parts, part % column_parts
-        last_row = share(n, row_part + 1, row_parts)
+        first, last_row = share(n, row_part, row_parts), share(n, row_part + 1, row_parts)
         last_column = share(m, column_part + 1, column_parts)
-        for j from share(m, column_part, column_parts) <= j < last_column by TILE:
-            set_columns(&tiler, &Y[j, 0], min(TILE, last_column - j))
-            for i from share(n, row_part, row_parts) <= i < last_row by TILE:
-                multiply_tile(
-                    &tiler, &X[i, 0], min(TILE, last_row - i), k, <real*>work.of(part),
-                    &U[0, i] if has_u else NULL, &lefts[row_part, 0, j] if has_u else NULL,
-                    &V[0, j] if has_v else NULL, &rights[column_part, 0, i] if has_v else NULL,
-                    n, m,
-                )
+        while first < last_row:
+            stop = first + set_rows(&tiler, &X[first, 0], last_row - first)
+            for j from share(m, column_part, column_parts) <= j < last_column by TILE:
+                set_columns(&tiler, &Y[j, 0], min(TILE, last_column - j))
+                if has_v:
+                    arrange(&V[0, j], m, k, tiler.n_columns, v, right_layout(k, TILE, sizeof(real)))
+                for i from first <= i < stop by TILE:
+                    multiply_tile(
+                        &tiler, &X[i, 0], min(TILE, stop - i), k, <real*>work.of(part),
+                        &U[0, i] if has_u else NULL, &lefts[row_part, 0, j] if has_u else NULL,
+                        v, &rights[column_part, 0, i] if has_v else NULL, n, m,
+                    )
+            first = stop
     return add_parts(left), add_parts(right)
 
 

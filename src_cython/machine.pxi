@@ -27,7 +27,14 @@ cdef extern from *:
     #else
     #define STRIP_BYTES (2 * VECTOR_BYTES)
     #endif
+
+    #if defined(__GNUC__) || defined(__clang__)
+    #define KLR_PREFETCH(address) __builtin_prefetch((const void*)(address))
+    #else
+    #define KLR_PREFETCH(address) ((void)(address))
+    #endif
     """
+    void prefetch "KLR_PREFETCH" (size_t address) noexcept nogil
     enum:
         KLR_OPENMP
         VECTOR_BYTES
@@ -41,8 +48,8 @@ ctypedef fused real:
 cdef enum:
     # Side of a tile of kernel values. BLAS nears its peak from here on, and it still fits in L2.
     TILE = 256
-    # Rows per product with a few coefficient vectors. They stay in L1, and OpenBLAS keeps to its
-    # small-matrix kernels, which are up to three times faster on such shapes.
+    # Rows per product with a few coefficient vectors: few enough to stay in the nearest caches
+    # between the two products of a sweep.
     ROWS = 32
     CACHE_LINE = 64
 

@@ -1,17 +1,26 @@
 # One tile of kernel values between rows of X and at most TILE rows of Y, the tile's "columns".
 #
-# There are three ways to reduce the pairs:
+# There are four ways to reduce the pairs:
 # - PACKED copies the columns feature-major, so that vector lanes run across them, and takes
 #   direct differences. It serves few features, and every reduction.
 # - BLAS takes inner products, and expands |x - y|^2 from them. It serves many features.
+# - SKIPPING does the same, but about each feature's usual value, and skips a row's entries that
+#   have it. It serves pixels, counts and one-hot codes, standardised or not.
 # - PAIRS runs the lanes across the features. It serves rows too few to repay a packed copy.
 
 cdef enum Method:
-    PACKED, BLAS, PAIRS
+    PACKED, BLAS, SKIPPING, PAIRS
 
 cdef enum:
     # With fewer rows, packing the columns costs more than PAIRS does in all.
     FEW_ROWS = 4
+    # SKIPPING sums one row at a time, and needs eight vectors to keep the adders busy.
+    WIDE_STRIP_BYTES = 8 * VECTOR_BYTES
+    # With more features a wide strip no longer fits in L2.
+    MOST_SKIPPING = 1024
+    # Rows that are sampled for the usual values, and rows that are compressed at a time.
+    N_SAMPLED = 32
+    N_COMPRESSED = 8 * TILE
 
 cdef struct Tiler:
     Spec spec
@@ -19,13 +28,51 @@ cdef struct Tiler:
     Py_ssize_t n_features
     const void* columns
     Py_ssize_t n_columns
-    void* prepared  # the packed columns, or their squared norms
-    void* reduced  # TILE x TILE
+    void* packed  # n_features x TILE, in strips
+    void* norms  # the columns', squared
+    void* reduced  # up to TILE x TILE
+    # For SKIPPING: the usual values, and the current rows' other entries, as in a CSR matrix.
+    const void* usual
+    const void* rows
+    void* values
+    int* features
+    int* starts
 
 
-cdef Method choose_method(const Spec* spec, Py_ssize_t n_rows, Py_ssize_t d) noexcept nogil:
-    if n_rows < FEW_ROWS:
+cdef double find_usual(const real[:, ::1] X, real* usual) noexcept nogil:
+    """Guess each feature's commonest value by majority vote; return a row's count of others."""
+    cdef int votes[MOST_SKIPPING]
+    cdef Py_ssize_t d = X.shape[1], n_others = 0, i, f
+    cdef const real* x
+    for f in range(d):
+        votes[f], usual[f] = 0, 0
+    for i in range(N_SAMPLED):
+        x = &X[i * X.shape[0] // N_SAMPLED, 0]
+        for f in range(d):
+            usual[f] = usual[f] if votes[f] else x[f]
+            votes[f] += 1 if x[f] == usual[f] else -1
+    for i in range(N_SAMPLED):
+        x = &X[(2 * i + 1) * X.shape[0] // (2 * N_SAMPLED), 0]
+        for f in range(d):
+            n_others += x[f] != usual[f]
+    return n_others / <double>N_SAMPLED
+
+
+cdef Method choose_method(
+    const Spec* spec, const real[:, ::1] X, Py_ssize_t n_rows, Py_ssize_t n_columns, real* usual,
+) noexcept nogil:
+    """Choose for a thread that has `n_rows` of X and `n_columns`."""
+    cdef Py_ssize_t d = X.shape[1]
+    if X.shape[0] < FEW_ROWS:
         return PAIRS
+    # In multiply-adds of BLAS for each pair: packing or compressing an entry costs a cycle, an
+    # unusual entry costs 2.5 as it needs a load, and PACKED would save the expansion's 12.
+    cdef double overhead = 12 + d * (2.0 * VECTOR_BYTES / sizeof(real)) * (
+        1.0 / max(1, min(n_rows, <Py_ssize_t>N_COMPRESSED)) + 1.0 / max(1, n_columns)
+    )
+    if spec.reduction == SQEUCLIDEAN and OWN_LOOPS and 2 * overhead < d <= MOST_SKIPPING:
+        if overhead + 2.5 * find_usual(X, usual) < d:
+            return SKIPPING
     # Direct differences cost two operations a feature and BLAS one, but it adds fixed work per
     # entry. BLAS picks its own instruction set, so it wins sooner against narrow vectors.
     if spec.reduction in (DOT, SQEUCLIDEAN) and d >= (8 if VECTOR_BYTES == 16 else VECTOR_BYTES):
@@ -34,37 +81,91 @@ cdef Method choose_method(const Spec* spec, Py_ssize_t n_rows, Py_ssize_t d) noe
 
 
 cdef Py_ssize_t tiler_bytes(Method method, Py_ssize_t d, Py_ssize_t itemsize) noexcept nogil:
-    if method == PACKED:
-        return (4 + d) * TILE * itemsize
-    return ((TILE if method == BLAS else 1) + 1) * TILE * itemsize
+    if method == SKIPPING:
+        return (1 + TILE + 2 * d) * TILE * itemsize + (d * TILE + N_COMPRESSED + 1) * sizeof(int)
+    return (1 + (TILE if method == BLAS else 4) + d * (method == PACKED)) * TILE * itemsize
 
 
-cdef Tiler new_tiler(const Spec* spec, Method method, Py_ssize_t d, real* memory) noexcept nogil:
+cdef Tiler new_tiler(
+    const Spec* spec, Method method, Py_ssize_t d, const real* usual, real* memory,
+) noexcept nogil:
     cdef Tiler tiler
-    tiler.spec = spec[0]
-    tiler.method = method
-    tiler.n_features = d
-    tiler.columns = NULL
-    tiler.n_columns = 0
-    tiler.prepared = memory
-    tiler.reduced = memory + (d if method == PACKED else 1) * TILE
+    memset(&tiler, 0, sizeof(Tiler))
+    tiler.spec, tiler.method, tiler.n_features, tiler.usual = spec[0], method, d, usual
+    tiler.norms, tiler.reduced = memory, memory + TILE
+    tiler.packed = memory + (1 + (TILE if method in (BLAS, SKIPPING) else 4)) * TILE
+    if method == SKIPPING:
+        tiler.values = <real*>tiler.packed + d * TILE
+        tiler.features = <int*>(<real*>tiler.values + d * TILE)
+        tiler.starts = tiler.features + d * TILE
     return tiler
 
 
-cdef void set_columns(Tiler* tiler, const real* columns, Py_ssize_t n) noexcept nogil:
-    cdef Py_ssize_t d = tiler.n_features, width = STRIP_BYTES // sizeof(real), j, f
-    cdef real* prepared = <real*>tiler.prepared
+cdef Py_ssize_t set_rows(Tiler* tiler, const real* rows, Py_ssize_t n) noexcept nogil:
+    """Prepare as many of the n rows as there is room for, and return their number."""
+    if tiler.method != SKIPPING:
+        return n
+    cdef Py_ssize_t d = tiler.n_features, i = 0, f, count = 0
+    cdef const real* usual = <const real*>tiler.usual
+    cdef real* values = <real*>tiler.values
+    cdef int* features = tiler.features
+    tiler.rows, tiler.starts[0] = rows, 0
+    while i < min(n, <Py_ssize_t>N_COMPRESSED) and count + d <= d * TILE:
+        for f in range(d):
+            features[count] = f
+            count += not rows[i * d + f] == usual[f]
+        for f in range(tiler.starts[i], count):
+            values[f] = rows[i * d + features[f]] - usual[features[f]]
+        i += 1
+        tiler.starts[i] = count
+    return i if i == n else i - i % TILE
+
+
+cdef void pack(Tiler* tiler, const real* columns, Py_ssize_t width) noexcept nogil:
+    """Copy the columns feature-major, in strips. The last column fills up the last strip."""
+    cdef Py_ssize_t d = tiler.n_features, n = tiler.n_columns, start, j, f
+    cdef const real* sources[4]
     cdef real* strip
-    tiler.columns = columns
-    tiler.n_columns = n
+    for start from 0 <= start < (n + width - 1) // width * width by 4:
+        strip = <real*>tiler.packed + start // width * width * d + start % width
+        for j in range(4):
+            sources[j] = columns + min(start + j, n - 1) * d
+        for f in range(d):
+            for j in range(4):
+                strip[f * width + j] = sources[j][f]
+
+
+cdef void centre_packed(Tiler* tiler, real* norms) noexcept nogil:
+    """Subtract the usual values from the packed columns, and take their squared norms."""
+    cdef Py_ssize_t d = tiler.n_features, width = WIDE_STRIP_BYTES // sizeof(real), start, j, f
+    cdef double sums[128]
+    cdef real* values = <real*>tiler.packed
+    cdef real usual
+    for start from 0 <= start < tiler.n_columns by width:
+        for j in range(width):
+            sums[j] = 0
+        for f in range(d):
+            usual = (<const real*>tiler.usual)[f]
+            for j in range(width):
+                values[j] -= usual
+                sums[j] += <double>values[j] * values[j]
+            values += width
+        for j in range(width):
+            norms[start + j] = <real>sums[j]
+
+
+cdef void set_columns(Tiler* tiler, const real* columns, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t d = tiler.n_features, j
+    cdef real* norms = <real*>tiler.norms
+    tiler.columns, tiler.n_columns = columns, n
     if tiler.method == PACKED:
-        for j in range((n + width - 1) // width * width):
-            strip = prepared + j // width * width * d + j % width
-            for f in range(d):
-                strip[f * width] = columns[min(j, n - 1) * d + f]
+        pack(tiler, columns, STRIP_BYTES // sizeof(real))
+    elif tiler.method == SKIPPING:
+        pack(tiler, columns, WIDE_STRIP_BYTES // sizeof(real))
+        centre_packed(tiler, norms)
     elif tiler.method == BLAS and tiler.spec.reduction == SQEUCLIDEAN:
         for j in range(n):
-            prepared[j] = reduce_pair(<Dot>NULL, columns + j * d, columns + j * d, d)
+            norms[j] = reduce_pair(<Dot>NULL, columns + j * d, columns + j * d, d)
 
 
 cdef void reduce_packed(
@@ -75,7 +176,7 @@ cdef void reduce_packed(
     cdef const real* x1 = x0 + min(1, n_rows - 1) * d
     cdef const real* x2 = x0 + min(2, n_rows - 1) * d
     cdef const real* x3 = x0 + min(3, n_rows - 1) * d
-    cdef const real* strip = <const real*>tiler.prepared
+    cdef const real* strip = <const real*>tiler.packed
     cdef real* out = <real*>tiler.reduced
     cdef real a0[64]
     cdef real a1[64]
@@ -118,37 +219,75 @@ cdef void fill_directly(
             apply_formula(&tiler.spec, reduced + i % 4 * TILE, n, out + i * ld)
 
 
-cdef inline void expand_distances(const Tiler* tiler, const real* x, real* row) noexcept nogil:
+cdef void multiply_unusual(
+    const Tiler* tiler, const int* starts, Py_ssize_t m, real* out,
+) noexcept nogil:
+    """Write the inner products of m compressed rows with the packed columns."""
+    cdef Py_ssize_t width = WIDE_STRIP_BYTES // sizeof(real), start, i, j, entry
+    cdef const real* strip = <const real*>tiler.packed
+    cdef const real* feature
+    cdef real sums[128]
+    cdef real value
+    for start from 0 <= start < tiler.n_columns by width:
+        for i in range(m):
+            for j in range(width):
+                sums[j] = 0
+            for entry in range(starts[i], starts[i + 1]):
+                value = (<const real*>tiler.values)[entry]
+                feature = strip + tiler.features[entry] * width
+                for j in range(width):
+                    sums[j] += value * feature[j]
+            for j in range(width):
+                out[i * TILE + start + j] = sums[j]
+        strip += tiler.n_features * width
+
+
+cdef inline void expand_distances(
+    const Tiler* tiler, const real* x, real norm, real* row,
+) noexcept nogil:
     """Turn one row of inner products into squared distances.
 
     |x|^2 + |y|^2 - 2 x.y cancels for points that are close and far from the origin. Pairs that
     lose more than 4 bits in float32, or 10 in float64, or overflow, are redone by differences.
     """
     cdef Py_ssize_t d = tiler.n_features, n = tiler.n_columns, j
-    cdef const real* norms = <const real*>tiler.prepared
-    cdef real norm = reduce_pair(<Dot>NULL, x, x, d)
+    cdef const real* norms = <const real*>tiler.norms
     cdef real kept = <real>(1.0 / 16 if real is float else 1.0 / 1024)
-    cdef int n_sound = 0
+    cdef int n_unsound = 0
     for j in range(n):
         row[j] = (norm + norms[j]) - <real>2 * row[j]
-        n_sound += row[j] > kept * (norm + norms[j])
-    if n_sound < n:
-        for j in range(n):
-            if not row[j] > kept * (norm + norms[j]):
-                row[j] = reduce_pair(<SqEuclidean>NULL, x, <const real*>tiler.columns + j * d, d)
+        n_unsound += not row[j] > kept * (norm + norms[j])
+    j = 0
+    while n_unsound and j < n:
+        if not row[j] > kept * (norm + norms[j]):
+            row[j] = reduce_pair(<SqEuclidean>NULL, x, <const real*>tiler.columns + j * d, d)
+            n_unsound -= 1
+        j += 1
 
 
 cdef void fill_tile(
     const Tiler* tiler, const real* rows, Py_ssize_t m, real* out, Py_ssize_t ld,
 ) noexcept nogil:
-    """Write the kernel values of m <= TILE rows against the current columns."""
+    """Write the kernel values of m <= TILE of the current rows against the current columns."""
     cdef Py_ssize_t d = tiler.n_features, n = tiler.n_columns, i
     cdef real* reduced = <real*>tiler.reduced
-    if tiler.method == BLAS:
+    cdef const real* x
+    cdef const int* starts
+    cdef real norm
+    if tiler.method == SKIPPING:
+        starts = tiler.starts + (rows - <const real*>tiler.rows) // d
+        multiply_unusual(tiler, starts, m, reduced)
+        for i in range(m):
+            x = <const real*>tiler.values + starts[i]
+            norm = reduce_pair(<Dot>NULL, x, x, starts[i + 1] - starts[i])
+            expand_distances(tiler, rows + i * d, norm, reduced + i * TILE)
+            apply_formula(&tiler.spec, reduced + i * TILE, n, out + i * ld)
+    elif tiler.method == BLAS:
         gemm(True, m, n, d, rows, d, <const real*>tiler.columns, d, <real>0, reduced, TILE)
         for i in range(m):
             if tiler.spec.reduction == SQEUCLIDEAN:
-                expand_distances(tiler, rows + i * d, reduced + i * TILE)
+                x = rows + i * d
+                expand_distances(tiler, x, reduce_pair(<Dot>NULL, x, x, d), reduced + i * TILE)
             apply_formula(&tiler.spec, reduced + i * TILE, n, out + i * ld)
     elif tiler.spec.reduction == DOT:
         fill_directly(<Dot>NULL, tiler, rows, m, out, ld)

@@ -1,6 +1,6 @@
 """Products with the whole kernel matrix: the passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,13 +11,24 @@ from klr_fast._primitives import READ_COST
 from klr_fast._slicing import CALL_WORK, spans, take
 from klr_fast._typing import Array, Matrix
 
-_BAND = 256
+# Wide bands repay the work that a call spends on each row. Narrow ones waste less of the diagonal.
+_WIDE, _BAND = 1280, 256
 
 
 def stored_bytes(kernel: Kernel, X: Matrix, dtype: np.dtype) -> int:
     """The memory that is worth spending on the matrix: none if values are cheap to recompute."""
     n = X.shape[0]
     return n * (n + _BAND) // 2 * dtype.itemsize if kernel.cost(X) > 2.5 * READ_COST else 0
+
+
+def _pieces(n: int, most: float) -> Iterator[tuple[slice, slice]]:
+    """Cover the upper half with rows and columns that hold about `most` entries at most."""
+    for wide in spans(n, _WIDE):
+        for rows in spans(wide.start, max(_BAND, most / _WIDE)):
+            yield rows, wide
+        for start in range(wide.start, wide.stop, _BAND):
+            band = slice(start, min(n, start + _BAND))
+            yield slice(wide.start, band.stop), band
 
 
 class KernelMatrix:
@@ -35,9 +46,7 @@ class KernelMatrix:
         distances: "KernelMatrix | None" = None,
     ) -> None:
         self.kernel, self.X, self.dtype, self.distances = kernel, X, dtype, distances
-        n = X.shape[0]
-        step = max(_BAND, CALL_WORK / (_BAND * kernel.cost(X)))
-        self.pieces = [(rows, band) for band in spans(n, _BAND) for rows in spans(band.stop, step)]
+        self.pieces = list(_pieces(X.shape[0], CALL_WORK / kernel.cost(X)))
         sizes = [(rows.stop - rows.start) * (band.stop - band.start) for rows, band in self.pieces]
         self.ends = np.cumsum(sizes)
         limit = min(n_bytes, stored_bytes(kernel, X, dtype)) / dtype.itemsize
