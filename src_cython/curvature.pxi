@@ -49,7 +49,7 @@ def curvature(
     cdef Py_ssize_t k = starts.shape[0] - 1, ld = 1 + L.width, job, c, count, last, i, j, m
     cdef int piece, n_pieces = max(1, n_parts // k)
     dtype = np.float32 if real is float else np.float64
-    block = np.zeros((n_pieces, k, size - first, size), dtype)
+    block = np.empty((n_pieces, k, size - first, size), dtype)
     diagonal = np.zeros((n_pieces, k, ld), dtype)
     cdef real[:, :, :, ::1] blocks = block
     cdef real[:, :, ::1] diagonals = diagonal
@@ -58,6 +58,8 @@ def curvature(
     for job in prange(k * n_pieces, nogil=True, schedule="dynamic", num_threads=n_threads):
         tile = <real*>scratch.of(threadid())
         c, piece = job // n_pieces, job % n_pieces
+        if size > first:
+            memset(&blocks[piece, c, 0, 0], 0, (size - first) * size * sizeof(real))
         count = starts[c + 1] - starts[c]
         last = starts[c] + share(count, piece + 1, n_pieces)
         for i from starts[c] + share(count, piece, n_pieces) <= i < last by TILE:

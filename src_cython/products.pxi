@@ -157,13 +157,13 @@ cdef struct Layout:
 
 
 cdef inline Py_ssize_t padded(Py_ssize_t k, Py_ssize_t itemsize) noexcept nogil:
-    """k in whole vectors, or just k if the scores would fill at most a quarter of one."""
+    """k in whole vectors, or just k if the scores would fill at most half of one."""
     cdef Py_ssize_t lanes = VECTOR_BYTES // itemsize
     return (k + lanes - 1) // lanes * lanes if across_scores(k, itemsize) else k
 
 
 cdef inline bint across_scores(Py_ssize_t k, Py_ssize_t itemsize) noexcept nogil:
-    return OWN_LOOPS and k > 1 and 4 * k * itemsize > VECTOR_BYTES
+    return OWN_LOOPS and 2 * k * itemsize > VECTOR_BYTES
 
 
 cdef inline Layout right_layout(Py_ssize_t k, Py_ssize_t n, Py_ssize_t itemsize) noexcept nogil:
@@ -196,56 +196,13 @@ cdef void add_right(
     const real* v, Layout of_v, Py_ssize_t k, const real* tile, Py_ssize_t ld,
     Py_ssize_t m, Py_ssize_t n, real* out, Layout of_out, size_t wanted, size_t n_wanted,
 ) noexcept nogil:
-    """out (k x m) += v (k x n) @ tile.T, while fetching `n_wanted` bytes from `wanted`."""
+    """out (k x m) += v (k x n) @ tile.T. If `across_scores`, fetch as `add_left` does."""
     if across_scores(k, sizeof(real)):
         right_across_scores(v, of_v.item, tile, ld, m, n, out, wanted, n_wanted)
-    elif OWN_LOOPS:
-        right_along_rows(v, of_v.score, k, tile, ld, m, n, out, of_out.score, wanted, n_wanted)
     elif k == 1:
         gemv(True, m, n, tile, ld, v, out)
     else:
         gemm(True, k, m, n, v, of_v.score, tile, ld, <real>1, out, of_out.score)
-
-
-cdef void right_along_rows(
-    const real* v, Py_ssize_t ld_v, Py_ssize_t k, const real* tile, Py_ssize_t ld,
-    Py_ssize_t m, Py_ssize_t n, real* out, Py_ssize_t ld_out, size_t wanted, size_t n_wanted,
-) noexcept nogil:
-    cdef Py_ssize_t lanes = VECTOR_BYTES // sizeof(real), whole = n - n % lanes, i, c, start, j, row
-    cdef Ahead ahead = plan_ahead(wanted, n_wanted, m * k * (whole // lanes) * VECTOR_BYTES // 64)
-    cdef real sums[4 * 16]
-    cdef const real* rows[4]
-    cdef const real* weights
-    for i from 0 <= i < m by 4:
-        for row in range(4):
-            rows[row] = tile + min(i + row, m - 1) * ld
-        for c in range(k):
-            weights = v + c * ld_v
-            for row in range(4):
-                for j in range(lanes):
-                    sums[row * lanes + j] = 0
-            for start from whole - lanes >= start >= 0 by lanes:
-                for j in range(VECTOR_BYTES // 16):
-                    prefetch(ahead.address)
-                    ahead.address += ahead.hop
-                for row in range(4):
-                    for j in range(lanes):
-                        sums[row * lanes + j] += weights[start + j] * rows[row][start + j]
-            for row in range(min(4, m - i)):
-                out[c * ld_out + i + row] += add_lanes(sums + row * lanes) + reduce_pair(
-                    <Dot>NULL, weights + whole, rows[row] + whole, n - whole
-                )
-
-
-cdef inline real add_lanes(const real* vector) noexcept nogil:
-    cdef real four[4]
-    cdef Py_ssize_t lanes = VECTOR_BYTES // sizeof(real), j, start
-    for j in range(4):
-        four[j] = vector[j]
-    for start in range(1, lanes // 4):
-        for j in range(4):
-            four[j] += vector[4 * start + j]
-    return (four[0] + four[2]) + (four[1] + four[3])
 
 
 cdef void right_across_scores(

@@ -64,7 +64,7 @@ cdef inline void rows_left(
     for p in range(L.count):
         width = L.items[p].width
         tile, n_bytes = <const real*>L.items[p].data + i * width, m * width * sizeof(real)
-        n_left = n_bytes if alone else n_bytes // 2
+        n_left = n_bytes if alone or not across_scores(k, sizeof(real)) else n_bytes // 2
         add_left(u, ld_u, k, tile, width, m, width, out + L.items[p].start, L.width,
                  <size_t>tile + 2 * n_bytes - n_left, n_left)
 

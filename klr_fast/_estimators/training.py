@@ -16,6 +16,7 @@ from klr_fast._losses import SQUARED_HINGE
 from klr_fast._solver import fixed
 from klr_fast._solver.exact_path import Task, solve_exact
 from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._solver.repeats import merged_weights
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Matrix
 
@@ -70,6 +71,9 @@ def _train_exact(
     report: Callable[[Solution], object],
 ) -> None:
     encoded, weight = targets(table.y, table.weight)
+    dense = settings.loss.quadratic and np.count_nonzero(weight) <= _DENSE_ROWS
+    if not dense:
+        weight = merged_weights(table.X, encoded, weight)
     X, memory, kept = table.X, settings.memory, np.flatnonzero(weight)
     if len(kept) < len(weight):
         # Rows without weight would only lengthen the passes.
@@ -79,7 +83,6 @@ def _train_exact(
         if guess is not None and guess.support is not None:
             guess = replace(guess, support=np.searchsorted(kept, guess.support))
 
-    dense = settings.loss.quadratic and len(kept) <= _DENSE_ROWS
     task = Task(
         encoded,
         weight,

@@ -15,6 +15,7 @@ from klr_fast import _primitives as primitives
 from klr_fast._losses import Loss
 from klr_fast._slicing import CHUNK_ENTRIES, spans, take
 from klr_fast._solver.features import Centred, Landmarks, SparsePrimitives
+from klr_fast._solver.repeats import merged_weights
 from klr_fast._typing import Array, Matrix
 
 
@@ -99,6 +100,20 @@ def subsample(block: Block, share: float) -> Block:
     kept = np.flatnonzero((block.lottery < share) & (block.weight > 0))
     X, lottery = block.X[kept], block.lottery[kept] / share
     return Block(block.start, X, block.targets[:, kept], block.weight[kept], lottery)
+
+
+def without_repeats(block: Block) -> Block:
+    """Merge repeated rows. The others lose their positions, which a fixed basis never needs."""
+    weight = merged_weights(block.X, block.targets, block.weight)
+    if weight is block.weight:
+        return block
+    kept = np.flatnonzero(weight)
+    targets = np.ascontiguousarray(block.targets[:, kept])
+    return Block(block.start, block.X[kept], targets, weight[kept], block.lottery[kept])
+
+
+def n_rows(block: Block) -> int:
+    return len(block.weight)
 
 
 def strided(block: Block, step: int) -> Block:

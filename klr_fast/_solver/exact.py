@@ -116,7 +116,7 @@ class ExactSolver(Solver):
             # A first basis is likely to grow, so it gets no more than a rough descent.
             self.descend(self._reduction(stiffness) if self.n_passes else _REDUCTION)
         outsides: list[float] = []
-        n_idle, best_gap = 0, np.inf
+        n_idle, n_early, best_gap = 0, 0, np.inf
         # The gap of a slow fit falls unevenly, so it gets longer to show progress.
         while n_idle < 3 + len(outsides) // 4:
             # Slow passes have more still to move than the last one did.
@@ -131,6 +131,11 @@ class ExactSolver(Solver):
                 if bound <= 2 * self._negligible() or self.halted:
                     self._set_gap(self.point.inside_gap + bound)
                     return
+            if not (outsides or self.halted) and self.point.inside_gap > bound and n_early < 3:
+                # Most of the gap lies in the basis, where it is cheapest to close.
+                self.descend(_REDUCTION)
+                n_early += 1
+                continue
             n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
             if n_pivots > basis.n_pivots:
                 yield from self._restart(n_pivots)

@@ -13,6 +13,7 @@ from klr_fast._solver.basis import GrowingBasis
 from klr_fast._solver.block import Block
 from klr_fast._solver.exact import ExactSolver, NeedsFloat64, Passes
 from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._solver.ridge_grid import RidgeGrid
 from klr_fast._solver.rows import LocalRows
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Array
@@ -109,7 +110,7 @@ def _audit(
         return point.objective, gap + slack
     if task.trial:
         return point.objective, gap
-    exact = work.values(model, slice(None))
+    exact = work.all_values(model)
     value = primitives.residuals(loss.name, exact, model.intercept, task.targets, task.weight)[0]
     return point.C * value + float(np.vdot(model.coef, exact[:, model.support])) / 2, gap
 
@@ -190,9 +191,30 @@ def _share_passes(
                 continue
 
 
+def _solve_ridge_grid(work: Workspace, paths: list[_Path]) -> None:
+    """Solve a search's strongest ridge penalties together, as far as that works."""
+    tasks = [path.task for path in paths]
+    work.use(FLOAT64)
+    targets = np.stack([task.targets for task in tasks], axis=1)
+    weights, Cs = np.array([task.weight for task in tasks]), np.transpose([t.Cs for t in tasks])
+    grid = RidgeGrid(work, targets, weights, Cs, tasks[0].settings)
+    solved = {}
+
+    def solve(number: int) -> Passes[None]:
+        solved[number] = yield from grid.solve(number)
+
+    _share_passes(work, map(solve, range(grid.prepare())), tasks[0].observer)
+    while results := solved.pop(paths[0].n_done, None):
+        for path, result in zip(paths, results, strict=True):
+            path.n_done += 1
+            path.task.report(*result)
+
+
 def solve_exact(work: Workspace, tasks: Sequence[Task]) -> None:
     """Solve the tasks, in float32 as far as that keeps the promise, and the rest in float64."""
     paths = [_Path(task) for task in tasks]
+    if tasks[0].trial and tasks[0].settings.loss.quadratic:
+        _solve_ridge_grid(work, paths)
     if work.can_round and (quick := [path for path in paths if path.suits_float32()]):
         work.use(FLOAT32)
         # Recomputed pivots need float64, so two batches must fit, with their huge pages.

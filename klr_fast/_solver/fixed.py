@@ -106,6 +106,9 @@ def landmark_basis(
 
     source = Landmarks(kernel, kernel.points(centres))
     n_stored = int(allowance.panel_bytes // (8 * len(mixing)))
+    if n_stored >= n:  # or there is no room for copies of the rows
+        rows = rows.map(blocks.without_repeats)
+        n = rows.sum(blocks.n_rows)
     basis = Basis(rows.map(blocks.with_source, source, n_stored), n, len(mixing), mixing)
     basis.scale = scale
     _estimate_leverage(basis, settings.seed)

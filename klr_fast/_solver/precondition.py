@@ -72,11 +72,19 @@ def _sampled_hessians(
 class Preconditioner:
     """Cholesky factors of the Hessian for the leading functions, and its diagonal for any others.
 
-    `effort` multiplies the work spent on it, and `max_size` bounds the leading block.
+    `effort` multiplies the work spent on it, and `max_size` bounds the leading block. The factors
+    overwrite `spare` if they fit, since fresh memory is slow.
     """
 
     def __init__(
-        self, basis: Basis, loss: Loss, C: float, fit_intercept: bool, effort: float, max_size: int
+        self,
+        basis: Basis,
+        loss: Loss,
+        C: float,
+        fit_intercept: bool,
+        effort: float,
+        max_size: int,
+        spare: Array | None,
     ) -> None:
         self.basis, self.loss, self.fit_intercept = basis, loss, fit_intercept
         totals = basis.rows.sum(_total_chance, loss)
@@ -99,8 +107,10 @@ class Preconditioner:
         self.C = C * (1.3 if loss.coupled else 1)
         rate = n_sampled / np.maximum(totals, 1e-200)
         basis.rows = basis.rows.map(_with_sample, loss, rate, self.C)
-        capacity = min(max_size, size + basis.room(k))
-        self.factors = primitives.aligned_empty((len(totals), capacity, capacity), basis.dtype)
+        if spare is None or spare.shape[1] < min(max_size, size + basis.room(k) // 4):
+            capacity = min(max_size, size + basis.room(k))
+            spare = primitives.aligned_empty((len(totals), capacity, capacity), basis.dtype)
+        self.factors = spare
         self.size = 0
         # In steps, so that Ctrl-C is heard; recomputed rows come in steps by themselves.
         step = 8 * CALL_WORK / (len(totals) * min(n_sampled, basis.n_rows) * size) + 64

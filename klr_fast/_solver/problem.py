@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from klr_fast._losses import Loss
 from klr_fast._solver.descent import Point
@@ -24,6 +25,16 @@ class Settings:
     def small_move(self) -> float:
         """A move of the predictions that shows them settled: 3e-4 at tol=1e-6."""
         return (3 if self.averaged else 0.3) * self.tol**0.5
+
+    def is_settled(self, scaled_gap: Any, moved: Any) -> Any:
+        """The second half of the stopping rule, given the gap times the largest K(x, x).
+
+        A relative gap is not enough: the objective grows with the rows, while the error at an
+        outlier does not shrink. So the gap must also be small in itself, which bounds every score,
+        or the predictions must have stopped moving.
+        """
+        # A score is off by at most sqrt(2 gap K(x, x)), and a probability by a quarter of that.
+        return (scaled_gap <= 8 * self.tol) | (moved <= self.small_move)
 
 
 @dataclass(frozen=True)

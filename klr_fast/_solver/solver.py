@@ -15,7 +15,7 @@ from klr_fast._typing import Array
 # L-BFGS-B steps in a round, after which the preconditioner is made anew.
 _ROUND = 10
 # Once the loss has changed by this factor, so has the curvature, and the round ends early.
-_STALE = 1.5
+_STALE = 2
 # So it has, too, once a prediction has moved this far.
 _STALE_MOVE = 0.15
 # The gap's goal follows the objective only up to this much for each row.
@@ -42,6 +42,7 @@ class Solver:
         self.gap = np.inf
         self.interrupted = False
         self._scaling: Preconditioner | None = None
+        self._spare: Array | None = None
         self._scaled_at = np.inf
         self._effort = 1.0
 
@@ -105,16 +106,10 @@ class Solver:
         self.observer.on_gap(self.point.objective, self.gap)
 
     def _is_done(self, moved: float) -> bool:
-        """The stopping rule.
-
-        A relative gap is not enough: the objective grows with the rows, while the error at an
-        outlier does not shrink. So the gap must also be small in itself, which bounds every score,
-        or the predictions must have stopped moving.
-        """
-        # A score is off by at most sqrt(2 gap K(x, x)), and a probability by a quarter of that.
-        tiny = self.gap * self.basis.scale <= 8 * self.settings.tol
-        still = moved <= self.settings.small_move and self.basis.shows_on_rows
-        return self.gap <= self.gap_goal and (tiny or still)
+        """The stopping rule."""
+        moved = moved if self.basis.shows_on_rows else np.inf
+        settled = self.settings.is_settled(self.gap * self.basis.scale, moved)
+        return bool(self.gap <= self.gap_goal and settled)
 
     def _settle(self) -> float:
         """Finish the intercept, and return how far any prediction moved since the last call."""
@@ -135,9 +130,9 @@ class Solver:
         if self._scaling is None:
             fit_intercept, C = self.settings.fit_intercept, self.point.C
             self._scaling = Preconditioner(
-                self.basis, self.loss, C, fit_intercept, self._effort, self.max_hessian
+                self.basis, self.loss, C, fit_intercept, self._effort, self.max_hessian, self._spare
             )
-            self._scaled_at = self.point.loss
+            self._scaled_at, self._spare = self.point.loss, self._scaling.factors
         return self._scaling
 
     def _is_stale(self) -> bool:

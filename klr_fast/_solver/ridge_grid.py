@@ -1,0 +1,167 @@
+"""Ridge for all folds and penalties of a search at once.
+
+A squared loss has the same curvature at every model, so its fits need no basis of their own: one set
+of pivots preconditions conjugate gradients for them all, and each pass serves them all.
+
+With B = [1, L] and weights s, the dual coefficients a solve (K + 1 / (C s)) a = y - b. The
+preconditioner P has L @ L.T in place of K. For a residual r and z = inv(P) r = C s (r - B w), the
+scores K a + B w belong to a model whose duality gap is <r, z> / 2.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from klr_fast import _primitives as primitives
+from klr_fast._slicing import CALL_WORK, spans
+from klr_fast._solver import block as blocks
+from klr_fast._solver import pacing, pivots
+from klr_fast._solver.basis import GrowingBasis
+from klr_fast._solver.block import Block
+from klr_fast._solver.exact import Passes
+from klr_fast._solver.problem import Expansion, Settings, Solution
+from klr_fast._solver.rows import LocalRows
+from klr_fast._solver.workspace import Workspace
+from klr_fast._typing import Array
+
+# With fewer rows there is little to gain. With more, only the growing basis can do without passes.
+_ROWS = range(500, 30_000)
+# The preconditioner loses digits as C times the kernel's trace grows. This leaves it half of them.
+_MOST_CONDITION = 1e8
+# A fit that needs more steps lacks pivots, which the growing basis would add.
+_MOST_STEPS = 400
+# Arrays with a row for each fold and target that a penalty holds, its share of the pass included.
+_N_ARRAYS = 16
+
+
+def _hessians(block: Block, weights: Array, first: int, size: int) -> Array:
+    assert block.panels is not None
+    own = weights[:, block.span]
+    folds, rows = np.nonzero(own)
+    starts = np.searchsorted(folds, np.arange(len(own) + 1))
+    return primitives.curvature(block.panels, rows.copy(), own[folds, rows], starts, first, size)[0]
+
+
+@dataclass
+class RidgeGrid:
+    """`weights` has a row for each fold, `targets` is (k, folds, n), and `Cs` (penalties, folds)."""
+
+    work: Workspace
+    targets: Array
+    weights: Array
+    Cs: Array
+    settings: Settings
+
+    def prepare(self) -> int:
+        """Draw the pivots. Return how many of the penalties can be solved here."""
+        work, n = self.work, self.work.n
+        # The growing bases are not yet made, so their memory is free.
+        memory = work.n_tasks * work.allowance.panel_bytes
+        memory -= 8 * _N_ARRAYS * len(self.Cs) * self.targets.size
+        if n not in _ROWS or not work.plain.trusted or self._bytes(pivots.BATCH) > memory:
+            return 0
+        rows = LocalRows.of(work.points, np.zeros((0, n)), self.weights.mean(0), self.settings.seed)
+        allowance = replace(work.allowance, panel_bytes=np.inf)
+        basis = self.basis = GrowingBasis(rows, n, work.plain, work.dtype, allowance)
+        condition = (self.Cs * self.weights.sum(axis=1)).max(axis=1) * basis.scale
+        self.Cs = self.Cs[: np.count_nonzero(np.cumprod(condition < _MOST_CONDITION))]
+        if not len(self.Cs) or basis.complete:
+            return 0
+        self.sizes, best = np.zeros(len(self.Cs), int), np.full(len(self.Cs), np.inf)
+        while not basis.complete and self._bytes(basis.size + pivots.BATCH) <= memory:
+            basis.add_pivots(basis.size + pivots.BATCH, None)
+            costs = np.array([self._cost(C.max()) for C in self.Cs])
+            self.sizes[costs < best], gain = 1 + basis.size, np.maximum(best - costs, 0).sum()
+            best = np.minimum(best, costs)
+            # The next batch costs a product with the basis, and one with it for each fold's Hessian.
+            if gain < n * pivots.BATCH * basis.size * (1 + len(self.weights)):
+                break
+        size = self.sizes.max()
+        self.hessians = np.zeros((len(self.weights), size, size))
+        for span in spans(size, CALL_WORK / (self.weights.size * size) + 16):
+            border = basis.rows.sum(_hessians, self.weights, span.start, span.stop)
+            self.hessians[:, span, : span.stop] = border
+        if not self.settings.fit_intercept:
+            self.hessians[:, :, 0] = 0
+        return len(self.Cs)
+
+    def _bytes(self, r: int) -> float:
+        """The pivots with their huge pages, the folds' Hessians, and each cell's factor."""
+        return 8 * r * (1.5 * self.work.n + r * (4 + 2 * len(self.weights) + self.Cs.size)) + 1e7
+
+    def _cost(self, C: float) -> float:
+        """Multiply-adds to solve for one penalty with the present pivots."""
+        n, r, (k, n_folds, _) = self.work.n, self.basis.size, self.targets.shape
+        stiffness = C * self.basis.rows.sum(_unexplained)
+        digits = -np.log(max(self.settings.tol, 1e-15))
+        n_steps = pacing.passes_needed(pacing.spread_of(stiffness, r), digits)
+        solves = k * n_folds * (n**2 + 2 * n * r + primitives.READ_COST * r**2)
+        shared = self.work.matrix.cost(0) / len(self.Cs) + 2 * n * r * primitives.READ_COST
+        return n_steps * (solves + shared) + n_folds * r**3
+
+    def _factors(self, C: Array, size: int) -> Array:
+        factors = primitives.aligned_empty((len(C), size, size), self.work.dtype)
+        penalty = np.ones(size)
+        penalty[0] = not self.settings.fit_intercept
+        for span in spans(size, CALL_WORK / (len(C) * size**2) + 64):
+            border = self.hessians[:, span, : span.stop] * C[:, None, None]
+            np.einsum("cii->ci", border[:, :, span])[...] += penalty[span]
+            if not primitives.factorize(factors, border):
+                raise np.linalg.LinAlgError
+        return factors
+
+    def _project(self, factors: Array, weighted: Array) -> tuple[Array, Array]:
+        """Return w and B w for the residuals times C s."""
+        basis, size = self.basis, factors.shape[1]
+        w = np.zeros((len(weighted), 1 + basis.size))
+        w[:, 0], w[:, 1:] = weighted.sum(axis=1) * self.settings.fit_intercept, basis.project(weighted)
+        head = w[:, :size].copy()
+        primitives.substitute(factors, head, transposed=False)
+        primitives.substitute(factors, head, transposed=True)
+        w[:, :size], w[:, size:] = head, 0
+        return w, np.hstack(list(basis.rows.each(blocks.values, w[:, 1:]))) + w[:, :1]
+
+    def solve(self, number: int) -> Passes[list[tuple[Solution, Array]] | None]:
+        """Return each fold's solution and scores for one penalty, or None if that fails."""
+        (k, n_folds, n), C, settings = self.targets.shape, self.Cs[number], self.settings
+        factors = self._factors(C, self.sizes[number])
+        y, h = self.targets.reshape(-1, n), np.tile(C[:, None] * self.weights, (k, 1))
+        # The step is h * direction. Leaving h out spares a division by weights that may be zero.
+        a, Ka, direction, before = (np.zeros(y.shape) for _ in range(4))
+        r, last = y.copy(), np.full(len(y), np.inf)
+        for _ in range(int(min(settings.max_iter, _MOST_STEPS))):
+            w, Bw = self._project(factors, h * r)
+            rest, scores = r - Bw, Ka + Bw
+            # <r, z>, as a sum of squares.
+            product = np.einsum("ci,ci,ci->c", h, rest, rest) + np.square(w[:, 1:]).sum(axis=1)
+            gap = product.reshape(k, -1).sum(axis=0) / 2
+            dual = np.einsum("ci,ci->c", a, y + r).reshape(k, -1).sum(axis=0) / 2
+            moved = np.abs(scores - before).reshape(k, n_folds, n).max(axis=(0, 2))
+            closed = gap <= settings.tol * dual
+            done = closed & settings.is_settled(gap * self.basis.scale, moved)
+            if done.all():
+                coef = (a + self.basis.dual_coef(w[:, 1:])).reshape(k, n_folds, n)
+                intercepts, scores = w[:, 0].reshape(k, -1), scores.reshape(k, n_folds, n)
+                return [
+                    (self._solution(coef[:, f], intercepts[:, f], dual[f], gap[f]), scores[:, f])
+                    for f in range(n_folds)
+                ]
+            direction = rest + direction * (product / last)[:, None]
+            step = h * direction
+            K_step = yield step
+            change = K_step + direction
+            curvature = np.einsum("ci,ci->c", step, change)
+            # A fold that is done stands still, so that it owes nothing to the others' targets.
+            going = (curvature > 0) & ~np.tile(done, k)
+            length = np.divide(product, curvature, where=going, out=np.zeros(len(y)))[:, None]
+            a, Ka, r = a + length * step, Ka + length * K_step, r - length * change
+            before, last = scores, np.where(going, product, np.inf)
+        return None
+
+    def _solution(self, coef: Array, intercept: Array, dual: float, gap: float) -> Solution:
+        model = Expansion(coef.copy(), self.work.X, intercept.copy(), np.arange(self.work.n))
+        return Solution(model, float(dual + gap), float(gap), False)
+
+
+def _unexplained(block: Block) -> float:
+    return float(np.maximum(block.unexplained, 0) @ (block.weight * block.diagonal))
