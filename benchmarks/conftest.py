@@ -1,7 +1,9 @@
 """Options, and the one way in which everything is timed and scored."""
 
 import gc
+import signal
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 from benchmarks import data, results, targets
+from benchmarks.baselines import OURS
 
 RECORDS = []
 
@@ -57,6 +60,26 @@ def reset_peak_memory():
     return growth
 
 
+@contextmanager
+def signal_delays():
+    """Collect the seconds between ticks of a 50 ms timer, which Python hears as it does Ctrl-C."""
+    delays, last = [], time.perf_counter()
+
+    def tick(*_):
+        nonlocal last
+        delays.append(time.perf_counter() - last)
+        last += delays[-1]
+
+    previous = signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    try:
+        yield delays
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+        tick()
+
+
 def quality(model, task):
     if task.y.dtype.kind == "f":
         return {"rmse": float(np.sqrt(np.mean((model.predict(task.X_test) - task.y_test) ** 2)))}
@@ -86,8 +109,11 @@ def measure(benchmark):
             work()
             rounds = int(np.clip(0.5 / (time.perf_counter() - start), 3, 300))
         benchmark.group = case
-        result = benchmark.pedantic(work, rounds=rounds)
+        listen = once and who.startswith(OURS) and hasattr(signal, "setitimer")
+        with signal_delays() if listen else nullcontext([]) as delays:
+            result = benchmark.pedantic(work, rounds=rounds)
         record = benchmark.extra_info
+        record["ctrl_c"] = max(delays, default=None)
         record.update(case=case, who=who, seconds=benchmark.stats["median"], peak_mb=peak())
         record.update(quality(result, task) if task else {})
         RECORDS.append(record)

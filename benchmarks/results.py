@@ -20,6 +20,7 @@ _COLUMNS = {
     "log_loss": ("Log-loss", "{:.4f}"),
     "rmse": ("RMSE", "{:,.0f}"),
     "error": ("Error", "{:.0e}"),
+    "ctrl_c": ("Ctrl-C within", "{:.2f} s"),
     "peak_share": ("Share of peak", "{:.0%}"),
 }
 

@@ -162,6 +162,9 @@ def _quality(results: Results) -> list[list[str]]:
         accuracy = found[OURS]["accuracy"]
         verdict = "met" if accuracy >= 0.98 else "**missed**"
         rows.append(["Accuracy on 60,000 MNIST digits", "", "0.98", f"{accuracy:.4f}", verdict])
+    if delays := [r["ctrl_c"] for found in ours("") for r in found.values() if r.get("ctrl_c")]:
+        verdict = "met" if max(delays) <= 1 else "**missed**"
+        rows.append(["Ctrl-C heard, worst long fit", "", "1 s", f"{max(delays):.2f} s", verdict])
     return rows
 
 

@@ -35,6 +35,7 @@ def _build(name: str, params: dict[str, Any], X: Matrix, Y: Matrix) -> tuple[Ker
     if unknown := set(params) - set(named.PARAMETERS[name]):
         raise TypeError(f"The {name} kernel takes no parameter {sorted(unknown)}.")
     gamma = named.check_gamma(params.get("gamma"), name, X.shape[1])
+    named.check_shape(params)
     kernel = named.named_kernel(name, **{**params, "gamma": gamma}).near(X, Y)
     plain = np.ndim(gamma) == 0 and not (sparse.issparse(X) or sparse.issparse(Y))
     # With a more extreme gamma, the distances that matter leave float32's range.

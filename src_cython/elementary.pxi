@@ -10,6 +10,24 @@ cdef union FloatBits:
     float value
     uint32_t bits
 
+cdef enum:
+    N_POWERS = 2048
+
+cdef double POWERS[N_POWERS]
+POWERS[:] = [2.0 ** (i / 2048.0) for i in range(N_POWERS)]
+
+
+cdef inline double decay_by_table(double x) noexcept nogil:
+    """exp(x) as 2^(n / 2048) times a cubic. With two lanes, a lookup beats eight more terms."""
+    cdef DoubleBits shifted, result
+    shifted.value = x * (2048 * 1.4426950408889634) + 6755399441055744.0
+    cdef double n = shifted.value - 6755399441055744.0
+    cdef double r = (x - n * (0.6931471803691238 / 2048)) - n * (1.9082149292705877e-10 / 2048)
+    cdef double power = POWERS[shifted.bits & (N_POWERS - 1)]
+    result.value = power + power * (r + r * r * (0.5 + r * (1.0 / 6)))
+    result.bits += (shifted.bits >> 11) << 52
+    return result.value
+
 
 cdef inline real decay(real x, real cutoff) noexcept nogil:
     """exp(x) for x <= 0, and 0 below `cutoff`, which must keep the result a normal number.
@@ -35,6 +53,9 @@ cdef inline real decay(real x, real cutoff) noexcept nogil:
         result32.bits += shifted32.bits << 23
         return <float>0.0 if x < cutoff else result32.value
     else:
+        if VECTOR_BYTES == 16:
+            r = decay_by_table(x)
+            return 0.0 if x < cutoff else r
         shifted64.value = x * 1.4426950408889634 + 6755399441055744.0
         n = shifted64.value - 6755399441055744.0
         r = x - n * 0.6931471803691238

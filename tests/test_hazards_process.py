@@ -191,9 +191,10 @@ def test_a_kernel_matrix_of_over_two_billion_entries():
 
 @every_estimator
 def test_fits_of_over_46_341_rows(name):
-    """Copies of 200 rows make the same problem as those rows with weights."""
+    """Copies of 200 rows, too far apart to be merged, act as those rows with weights."""
     X, y = make_moons(200, noise=0.3, random_state=0)
-    many = build(name, 0.1).fit(np.tile(X, (232, 1)), np.tile(y, 232))
+    copies = np.random.default_rng(0).normal(np.tile(X, (232, 1)), 1e-9)
+    many = build(name, 0.1).fit(copies, np.tile(y, 232))
     few = build(name, 0.1).fit(X, y, np.full(200, 232))
     np.testing.assert_allclose(answers(many, X), answers(few, X), atol=1e-3)
 

@@ -88,6 +88,16 @@ def test_ridge_finds_its_restricted_optimum(landmarks, alphas):
         assert_allclose(predicted, F_new @ w, atol=1e-4 * y.std())
 
 
+def test_classes_in_groups_and_rows_in_runs_give_the_same_optimum(monkeypatch):
+    """Hundreds of classes are worked through in such steps, so that Ctrl-C is heard."""
+    monkeypatch.setattr("klr_fast._solver.precondition._GROUP_ENTRIES", 2 * 26**2)
+    monkeypatch.setattr("klr_fast._solver.block.CALL_WORK", 2000)
+    model = KLR(gamma=GAMMA, n_components=25).fit(X, LABELS[3], WEIGHT)
+    scores = restricted(model, LABELS[3])[1]
+    assert_allclose(model.predict_proba(NEW), reference.probabilities(scores), atol=1e-3)
+    assert model.n_iter_ < 40
+
+
 def test_chosen_landmarks_are_distinct_rows_with_weight_and_follow_the_seed():
     first, again, other = (
         KLR(n_components=30, random_state=seed).fit(X, LABELS[2], WEIGHT) for seed in (0, 0, 1)

@@ -8,6 +8,7 @@ import pytest
 import reference
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 
 from klr_fast import _primitives as primitives
 from klr_fast._primitives import Spec
@@ -78,7 +79,7 @@ class Case:
         return panels, np.hstack(panels, dtype=float)
 
     def sides(self, n, m):
-        k = self.pick([1, 1, 2, 3, 10])
+        k = self.pick([1, 1, 2, 3, 5, 6, 8, 9, 10, 17, 26, 35])
         U, V = self.coefficients(k, n), self.coefficients(k, m)
         return self.pick([(U, V), (U, None), (None, V)])
 
@@ -159,6 +160,33 @@ def test_gram_and_kernel_products(name, case):
     U, V = case.sides(*K.shape)
     results = case.call(primitives.kernel_products, spec, X, Y, U, V)
     assert_products(results, U, V, K, error + 16 * case.eps * abs(K))
+
+
+@settings(SEEDED, max_examples=16)
+@given(case=cases())
+def test_rows_whose_entries_mostly_have_a_usual_value(case):
+    n, m, d = case.pick([700, 1301, 4500]), case.pick([300, 515, 801]), case.pick([45, 108, 300])
+    case.team = case.pick([Team(1, 1), Team(2, 2)])
+    unusual = case.rng.random((n + m, d)) < case.pick([0.0, 0.02, 0.1])
+    # Full rows between those that are sampled overflow the room for compressed rows.
+    unusual[1 : n // 70], unusual[n // 3] = True, False
+    unusual[: n : case.pick([7, n])] = True
+    rows = case.rng.normal(size=d) * case.pick([0, 1, 1e4]) + unusual * case.rng.normal(
+        size=(n + m, d)
+    )
+    rows[-1], rows[-2] = rows[1], rows[2] + 1e-3
+    X, Y = case.frozen(rows[:n]), case.frozen(rows[n:])
+    spec = Spec("sqeuclidean", "exponential", case.pick([1, 30]) / d)
+    K = np.exp(-spec.gamma * cdist(X, Y, "sqeuclidean"))
+    error = np.full(K.shape, case.eps * (64 if case.dtype is np.float32 else 4096))
+    if primitives.backend_name() != "numpy":  # which leaves rows near the origin as they cancel
+        out = np.empty((n, m), case.dtype)
+        case.call(primitives.gram, spec, X, Y, out)
+        assert out[1, -1] == 1
+        assert_within(out, K, error)
+    U, V = case.sides(n, m)
+    results = case.call(primitives.kernel_products, spec, X, Y, U, V)
+    assert_products(results, U, V, K, error + 16 * case.eps * K)
 
 
 @SEEDED

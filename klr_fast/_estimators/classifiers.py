@@ -32,7 +32,7 @@ def _labels(classes: Array, scores: Array, dtype: np.dtype) -> Array:
 def _relative(scores: Array) -> Array:
     """Return a score for each class, with zero as each row's largest."""
     if len(scores) == 1:
-        scores = np.vstack([np.zeros_like(scores), scores])
+        scores = scores * [[0.0], [1.0]]
     return scores - scores.max(axis=0)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from klr_fast._estimators.stored import Stored
 from klr_fast._kernels.base import check_finite
 from klr_fast._memory import parse_size, prediction_bytes, require
 from klr_fast._primitives import own_cores
-from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans, take
+from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans
 from klr_fast._solver.problem import Expansion
 from klr_fast._typing import Array, Matrix
 
@@ -64,7 +65,7 @@ class Predictor(Stored):
     def _predict(self, X: Any, finish: Callable[[Array, np.dtype], Array]) -> Any:
         """Apply `finish` to the (k, n) scores and the result's dtype, a block of rows at a time."""
         check_is_fitted(self)
-        k = len(np.atleast_1d(self.intercept_))
+        k = np.size(self.intercept_)
         if is_dask(X):
             from klr_fast._estimators.dask_data import map_rows, whole_rows
 
@@ -79,13 +80,17 @@ class Predictor(Stored):
         if limit := parse_size(self.max_memory):
             require(prediction_bytes(X, self.X_fit_.shape[0]), limit)
         by_matrix = self._recipe[0] in ("linear", "precomputed")
-        # A slice of sparse rows is a copy.
+        # A slice of sparse rows is a copy, and a label may be long.
         copies = 4 if sparse.issparse(X) else by_matrix
-        step = CHUNK_ENTRIES / max(4 * k, copies * row_width(X))
-        out = None
-        with own_cores(), np.errstate(over="ignore", invalid="ignore"):
+        label = self.classes_.itemsize / 4 if hasattr(self, "classes_") else 0
+        step = CHUNK_ENTRIES / max(4 * k, copies * row_width(X), label)
+        # One row never wakes BLAS's threads, and limiting them would add a tenth to its time.
+        with own_cores() if n > 1 else nullcontext(), np.errstate(over="ignore", invalid="ignore"):
+            if n <= step:
+                return np.ascontiguousarray(finish(self._scores(X), dtype))
+            out = None
             for rows in spans(n, step):
-                part = finish(self._scores(take(X, rows)), dtype)
+                part = finish(self._scores(X[rows]), dtype)
                 if out is None:
                     out = np.empty((n, *part.shape[1:]), part.dtype)
                 out[rows] = part

@@ -44,7 +44,7 @@ def make_recipe(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> Reci
         params |= extra
     if "gamma" in params:
         params["gamma"] = resolve_gamma(params["gamma"], name, table)
-    named.named_kernel(name, **params)
+    named.check_shape(params)
     if culprit := named.why_indefinite(name, params):
         raise ValueError(
             f"{culprit} is not positive semi-definite, so the problem has no minimum. "

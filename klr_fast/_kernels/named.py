@@ -90,23 +90,30 @@ def why_indefinite(name: str, params: dict[str, Any]) -> str | None:
     return None
 
 
+def check_shape(params: dict[str, Any]) -> None:
+    """Check a named kernel's parameters other than gamma."""
+    check_real(params.get("degree", 3), "degree", 0, 1000)
+    check_real(params.get("coef0", 1), "coef0")
+    nu = params.get("nu", 1.5)
+    if not isinstance(nu, numbers.Real) or nu not in _MATERN:
+        raise ValueError(f"The Matern kernel's nu must be 0.5, 1.5 or 2.5; got {nu!r}.")
+
+
 def named_kernel(
     name: str, gamma: float | Array = 1.0, degree: float = 3, coef0: float = 1.0, nu: float = 1.5
 ) -> Kernel:
-    """Build a kernel. `gamma` comes from `check_gamma`."""
-    degree, coef0 = check_real(degree, "degree", 0, 1000), check_real(coef0, "coef0")
+    """Build a kernel from parameters that have passed `check_gamma` and `check_shape`."""
+    degree, coef0 = float(degree), float(coef0)
     if name not in _COMPILED or degree % 1:
         given = {"gamma": gamma, "degree": degree, "coef0": coef0}
         params = {key: given[key] for key in PARAMETERS[name]}
         return FunctionKernel(partial(pairwise.kernel_metrics()[name], **params))
-    spec = _COMPILED[name]._replace(degree=int(degree), coef0=coef0)
-    if name == "matern":
-        if not isinstance(nu, numbers.Real) or nu not in _MATERN:
-            raise ValueError(f"The Matern kernel's nu must be 0.5, 1.5 or 2.5; got {nu!r}.")
-        spec = spec._replace(formula=_MATERN[float(nu)])
+    reduction, formula = _COMPILED[name][:2]
+    formula = _MATERN[float(nu)] if name == "matern" else formula
     if isinstance(gamma, np.ndarray):
-        return CompiledKernel(spec, scale=gamma if name == "laplacian" else np.sqrt(gamma))
-    return CompiledKernel(spec._replace(gamma=gamma))
+        scale = gamma if name == "laplacian" else np.sqrt(gamma)
+        return CompiledKernel(Spec(reduction, formula), scale=scale)
+    return CompiledKernel(Spec(reduction, formula, gamma, coef0, int(degree)))
 
 
 def function_kernel(function: Callable[..., Any], params: dict[str, Any], rowwise: bool) -> Kernel:

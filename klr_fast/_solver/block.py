@@ -13,7 +13,7 @@ from scipy import sparse
 
 from klr_fast import _primitives as primitives
 from klr_fast._losses import Loss
-from klr_fast._slicing import CHUNK_ENTRIES, spans, take
+from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, spans, take
 from klr_fast._solver.features import Centred, Landmarks, SparsePrimitives
 from klr_fast._solver.repeats import merged_weights
 from klr_fast._typing import Array, Matrix
@@ -68,10 +68,17 @@ class Block:
         return SparsePrimitives if self.panels and sparse.issparse(self.panels[0]) else primitives
 
     def pieces(self) -> Iterator[tuple[slice, list[Matrix]]]:
-        """Yield runs of rows with their panels; those that are recomputed fit in the cache."""
+        """Yield runs of rows with their panels, short enough to hear Ctrl-C between them. Those
+        that are recomputed fit in the cache."""
         n = len(self.weight)
         if self.panels is not None:
-            yield slice(0, n), [*self.panels, *self.added]
+            panels = [*self.panels, *self.added]
+            work = len(self.targets) * sum(L.size for L in panels)
+            if work <= 2 * CALL_WORK:
+                yield slice(0, n), panels
+                return
+            for rows in spans(n, 2 * CALL_WORK / work * n):
+                yield rows, [L[rows] for L in panels]
             return
         assert self.source is not None
         for rows in spans(n, max(256, CHUNK_ENTRIES / self.source.width)) or [slice(0, 0)]:
@@ -112,8 +119,8 @@ def without_repeats(block: Block) -> Block:
     return Block(block.start, block.X[kept], targets, weight[kept], block.lottery[kept])
 
 
-def n_rows(block: Block) -> int:
-    return len(block.weight)
+def extent(block: Block) -> tuple[int, int]:
+    return block.start, len(block.weight)
 
 
 def strided(block: Block, step: int) -> Block:
@@ -128,9 +135,9 @@ def n_weighted(block: Block) -> int:
     return int(np.count_nonzero(block.weight))
 
 
-def with_source(block: Block, source: Landmarks | Centred, n_stored: int) -> Block:
-    """Take the leading functions from `source`, storing them for the first `n_stored` rows."""
-    panels = (source(block.X),) if block.span.stop <= n_stored else None
+def with_source(block: Block, source: Landmarks | Centred, stored: set[int]) -> Block:
+    """Take the leading functions from `source`, and store them if the block starts at `stored`."""
+    panels = (source(block.X),) if block.start in stored else None
     return replace(block, source=source, panels=panels)
 
 

@@ -55,6 +55,13 @@ def _pivot(rows: Rows, n: int, kernel: Kernel, count: int, observer: Observer) -
     return basis
 
 
+def _with_source(rows: Rows, source: Landmarks | Centred, n_stored: int) -> Rows:
+    """Store the basis for up to `n_stored` rows, scattered, as neighbours share a worker."""
+    starts, lengths = np.random.default_rng(0).permutation(list(rows.each(blocks.extent))).T
+    stored = set(starts[np.cumsum(lengths) <= n_stored].tolist())
+    return rows.map(blocks.with_source, source, stored)
+
+
 def _column_sketch(block: Block) -> Array:
     """Return S @ L for random signs S, which come from the low bits of the rows' lottery."""
     bits = (block.lottery * 2**52).astype(np.int64) >> np.arange(_N_SKETCHES)[:, None] & 1
@@ -108,8 +115,8 @@ def landmark_basis(
     n_stored = int(allowance.panel_bytes // (8 * len(mixing)))
     if n_stored >= n:  # or there is no room for copies of the rows
         rows = rows.map(blocks.without_repeats)
-        n = rows.sum(blocks.n_rows)
-    basis = Basis(rows.map(blocks.with_source, source, n_stored), n, len(mixing), mixing)
+        n = rows.sum(blocks.extent)[1]
+    basis = Basis(_with_source(rows, source, n_stored), n, len(mixing), mixing)
     basis.scale = scale
     _estimate_leverage(basis, settings.seed)
     basis.entry_cost += kernel.cost(centres) * max(0, 1 - n_stored / n)
@@ -152,7 +159,7 @@ def linear_basis(rows: Rows, shape: Shape, is_sparse: bool, settings: Settings) 
             sums, total = rows.sum(_column_sums)
             mean = sums / total
         n_stored = 0 if is_sparse else int(allowance.panel_bytes // (8 * d))
-        rows = rows.map(blocks.with_source, Centred(mean), n_stored)
+        rows = _with_source(rows, Centred(mean), n_stored)
     basis = Basis(rows, n, d)
     basis.shows_on_rows = not wide and d < n / 2
     basis.scale = np.inf if basis.shows_on_rows else max(rows.each(_largest_square_norm))

@@ -19,6 +19,8 @@ _MOST_SWEEPS, _USUAL_SWEEPS = 40.0, 3.0
 _LEAST_WORK = 3e7
 # Sampled rows per function. Fewer leave the estimate's spectrum too wide.
 _ROWS_PER_FUNCTION = 3
+# Entries of the Hessians that are made at a time, so that hundreds of classes still hear Ctrl-C.
+_GROUP_ENTRIES = 2**23
 
 
 def _importance(block: Block) -> Array:
@@ -47,12 +49,19 @@ def _with_sample(block: Block, loss: Loss, rate: Array, C: float) -> Block:
 
 
 def _sampled_hessians(
-    block: Block, first: int, size: int, mixing: Array | None
+    block: Block, classes: slice, first: int, size: int, mixing: Array | None
 ) -> tuple[Array, Array]:
     assert block.sample is not None
-    if block.panels is not None and mixing is None:
-        return block.primitives.curvature([*block.panels, *block.added], *block.sample, first, size)
     rows, weight, starts = block.sample
+    starts = starts[classes.start : classes.stop + 1]
+    rows, weight, starts = (
+        rows[starts[0] : starts[-1]],
+        weight[starts[0] : starts[-1]],
+        starts - starts[0],
+    )
+    if block.panels is not None and mixing is None:
+        panels = [*block.panels, *block.added]
+        return block.primitives.curvature(panels, rows, weight, starts, first, size)
 
     def hessians(span: slice) -> tuple[Array, Array]:
         # Mixing the summed matrix instead of the rows would square its condition number.
@@ -113,7 +122,8 @@ class Preconditioner:
         self.factors = spare
         self.size = 0
         # In steps, so that Ctrl-C is heard; recomputed rows come in steps by themselves.
-        step = 8 * CALL_WORK / (len(totals) * min(n_sampled, basis.n_rows) * size) + 64
+        self._groups = spans(len(totals), _GROUP_ENTRIES / size**2)
+        step = 8 * CALL_WORK / (self._groups[0].stop * min(n_sampled, basis.n_rows) * size) + 64
         for span in spans(size, step if basis.mixing is None else size):
             self._cover(span.stop)
 
@@ -128,13 +138,17 @@ class Preconditioner:
         return True
 
     def _cover(self, size: int) -> None:
-        first = self.size
-        border, diagonal = self.basis.rows.sum(_sampled_hessians, first, size, self.basis.mixing)
+        diagonal = np.vstack([self._cover_group(classes, size) for classes in self._groups])
+        self.size, self.tail = size, 1 / np.sqrt(1 + diagonal[:, size:])
+
+    def _cover_group(self, classes: slice, size: int) -> Array:
+        """Extend these classes' factors to `size`, and return their Hessians' diagonals."""
+        first, basis = self.size, self.basis
+        border, diagonal = basis.rows.sum(_sampled_hessians, classes, first, size, basis.mixing)
         if not np.isfinite(diagonal).all():
             raise ValueError("The fit overflowed. Scale the features, or lower C.")
-        self.size, self.tail = size, 1 / np.sqrt(1 + diagonal[:, size:])
         if size == first:
-            return
+            return diagonal
         if not self.fit_intercept:
             border[:, :, 0] = 0
         corner = np.einsum("cii->ci", border[:, :, first:])
@@ -145,12 +159,13 @@ class Preconditioner:
         corner *= 1 + jitter
         while not all(
             primitives.factorize(
-                self.factors, np.ascontiguousarray(border[:, rows, : first + rows.stop])
+                self.factors[classes], np.ascontiguousarray(border[:, rows, : first + rows.stop])
             )
             for rows in spans(size - first, 4 * CALL_WORK / (len(border) * size**2) + 64)
         ):
             jitter *= 30
             corner *= 1 + jitter
+        return diagonal
 
     def _constrain(self, M: Array) -> Array:
         if not self.fit_intercept:

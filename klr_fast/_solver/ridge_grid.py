@@ -1,7 +1,7 @@
 """Ridge for all folds and penalties of a search at once.
 
-A squared loss has the same curvature at every model, so its fits need no basis of their own: one set
-of pivots preconditions conjugate gradients for them all, and each pass serves them all.
+A squared loss has the same curvature at every model, so its fits need no basis of their own: one
+set of pivots preconditions conjugate gradients for them all, and each pass serves them all.
 
 With B = [1, L] and weights s, the dual coefficients a solve (K + 1 / (C s)) a = y - b. The
 preconditioner P has L @ L.T in place of K. For a residual r and z = inv(P) r = C s (r - B w), the
@@ -44,7 +44,7 @@ def _hessians(block: Block, weights: Array, first: int, size: int) -> Array:
 
 @dataclass
 class RidgeGrid:
-    """`weights` has a row for each fold, `targets` is (k, folds, n), and `Cs` (penalties, folds)."""
+    """`targets` is (k, folds, n), `weights` is (folds, n), and `Cs` is (penalties, folds)."""
 
     work: Workspace
     targets: Array
@@ -73,7 +73,7 @@ class RidgeGrid:
             costs = np.array([self._cost(C.max()) for C in self.Cs])
             self.sizes[costs < best], gain = 1 + basis.size, np.maximum(best - costs, 0).sum()
             best = np.minimum(best, costs)
-            # The next batch costs a product with the basis, and one with it for each fold's Hessian.
+            # The next batch costs a product with the basis, and another for each fold's Hessian.
             if gain < n * pivots.BATCH * basis.size * (1 + len(self.weights)):
                 break
         size = self.sizes.max()
@@ -114,7 +114,10 @@ class RidgeGrid:
         """Return w and B w for the residuals times C s."""
         basis, size = self.basis, factors.shape[1]
         w = np.zeros((len(weighted), 1 + basis.size))
-        w[:, 0], w[:, 1:] = weighted.sum(axis=1) * self.settings.fit_intercept, basis.project(weighted)
+        w[:, 0], w[:, 1:] = (
+            weighted.sum(axis=1) * self.settings.fit_intercept,
+            basis.project(weighted),
+        )
         head = w[:, :size].copy()
         primitives.substitute(factors, head, transposed=False)
         primitives.substitute(factors, head, transposed=True)
