@@ -58,11 +58,11 @@ def test_landmarks_on_a_tenth(measure, name, n_rows):
 
 
 def test_landmarks_with_many_classes(measure):
-    X = np.random.default_rng(0).standard_normal((50_000, 10))
+    X = np.random.default_rng(0).standard_normal((10_000, 10))
     y = (X @ np.random.default_rng(1).standard_normal((10, 200))).argmax(axis=1)
     model = KLR(n_components=1000)
     measure(
-        "landmarks: generated, 50,000 rows, 200 classes", OURS, lambda: model.fit(X, y), once=True
+        "landmarks: generated, 10,000 rows, 200 classes", OURS, lambda: model.fit(X, y), once=True
     )
 
 

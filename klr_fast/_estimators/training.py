@@ -14,8 +14,8 @@ from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel
 from klr_fast._losses import SQUARED_HINGE
 from klr_fast._solver import fixed
-from klr_fast._solver.exact_path import Task, solve_exact
-from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._solver.exact_path import solve_exact
+from klr_fast._solver.problem import Expansion, Observer, Settings, Solution, Task
 from klr_fast._solver.repeats import merged_weights
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Matrix
@@ -71,7 +71,7 @@ def _train_exact(
     report: Callable[[Solution], object],
 ) -> None:
     encoded, weight = targets(table.y, table.weight)
-    dense = settings.loss.quadratic and np.count_nonzero(weight) <= _DENSE_ROWS
+    dense = settings.loss.quadratic and int(np.count_nonzero(weight)) <= _DENSE_ROWS
     if not dense:
         weight = merged_weights(table.X, encoded, weight)
     X, memory, kept = table.X, settings.memory, np.flatnonzero(weight)

@@ -23,8 +23,8 @@ from klr_fast._memory import require
 from klr_fast._primitives import own_cores
 from klr_fast._slicing import spans
 from klr_fast._solver.allowance import least_exact
-from klr_fast._solver.exact_path import Task, solve_exact
-from klr_fast._solver.problem import Observer, Settings, Solution
+from klr_fast._solver.exact_path import solve_exact
+from klr_fast._solver.problem import Observer, Settings, Solution, Task
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Array, Matrix
 
@@ -68,7 +68,7 @@ class _Fold:
         self.search, self.table, self.test, self.X_test = search, table, test, X_test
         self.model = model = copy.copy(search.template)
         ((self.targets, loss, _),) = model._problems(table)
-        self.settings = replace(search.settings, loss=loss, averaged=True)
+        self.settings = replace(search.settings, loss=loss, trial=True)
         self.recipe: Recipe = make_recipe(model, gamma, table, model._rowwise)
         model.gamma, model._recipe, model.gamma_ = gamma, self.recipe, gamma_of(self.recipe)
         model.n_features_in_ = table.n_features
@@ -238,7 +238,7 @@ class Folds:
                 path = [C * fold.targets.weight_scale for C in Cs]
                 data, report = fold.targets(whole.y, weight), partial(fold.report, penalties)
                 folds.append(fold)
-                tasks.append(Task(*data, path, fold.settings, fold.observer, report, trial=True))
+                tasks.append(Task(*data, path, fold.settings, fold.observer, report))
             solve_exact(work, tasks)
             trials += [fold.trials for fold in folds]
         return trials

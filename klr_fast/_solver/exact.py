@@ -19,6 +19,8 @@ Passes = Generator[Array, Array, T]
 
 # A descent shrinks the excess within the basis at least this far. Less would cost passes.
 _REDUCTION = 0.01
+# Descents before the first pass, at most: enough to bring a fit from zero near its optimum.
+_FIRST_DESCENTS = 4
 # Passes to watch before judging their rate.
 _PATIENCE = 5
 # float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
@@ -111,12 +113,9 @@ class ExactSolver(Solver):
         basis = self.basis
         if self.point.C != C:
             self.move_to(self.point.coef, C)
-        bound, stiffness = self._bound()
-        if bound > self._negligible():
-            # A first basis is likely to grow, so it gets no more than a rough descent.
-            self.descend(self._reduction(stiffness) if self.n_passes else _REDUCTION)
+        self._descend_first()
         outsides: list[float] = []
-        n_idle, n_early, best_gap = 0, 0, np.inf
+        n_idle, best_gap = 0, np.inf
         # The gap of a slow fit falls unevenly, so it gets longer to show progress.
         while n_idle < 3 + len(outsides) // 4:
             # Slow passes have more still to move than the last one did.
@@ -131,11 +130,11 @@ class ExactSolver(Solver):
                 if bound <= 2 * self._negligible() or self.halted:
                     self._set_gap(self.point.inside_gap + bound)
                     return
-            if not (outsides or self.halted) and self.point.inside_gap > bound and n_early < 3:
-                # Most of the gap lies in the basis, where it is cheapest to close.
-                self.descend(_REDUCTION)
-                n_early += 1
-                continue
+            if outsides and bound < self.gap_goal and self.settings.is_settled(np.inf, moved):
+                self._settle()
+                self._set_gap(min(self.gap, self.point.inside_gap + bound))
+                if self._is_done(moved):
+                    return
             n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
             if n_pivots > basis.n_pivots:
                 yield from self._restart(n_pivots)
@@ -158,6 +157,17 @@ class ExactSolver(Solver):
                 yield from self._restart(basis.n_pivots, keep_gap=True)
         if self.single:
             raise NeedsFloat64
+
+    def _descend_first(self) -> None:
+        """Descend while most of the gap lies in the basis, where it is cheapest to close."""
+        for attempt in range(_FIRST_DESCENTS):
+            bound, stiffness = self._bound()
+            if bound <= self._negligible() or (attempt and self.point.inside_gap <= bound):
+                return
+            if attempt:
+                self._mark()  # which renews the preconditioner after a long move
+            # A first basis is likely to grow, so it gets no more than rough descents.
+            self.descend(self._reduction(stiffness) if self.n_passes else _REDUCTION)
 
     def _descend_after_pass(self, outsides: list[float], stiffness: float) -> None:
         """Descend only as far as the next pass can use, unless that may be the last."""
@@ -212,14 +222,8 @@ class ExactSolver(Solver):
         if self.single and stuck and wanted > 2 * r:
             raise NeedsFloat64
         if basis.size == r:
-            # This many pivots would make the bound negligible, and spare every pass. What is
-            # negligible grows as the bound falls, so they meet about half way; and the decay of
-            # smooth problems quickens.
-            goals = np.array([self.gap_goal / 4, self._negligible()]) + 1e-300
-            digits = max((np.log(bound + goals) - np.log(goals)) * [1, 0.6])
-            enough = min(
-                basis.n_rows, 16 + r * np.exp(min(20, digits / (1.3 * basis.decay + 1e-9)))
-            )
+            goals = self.gap_goal / 4, self._negligible()
+            enough = min(basis.n_rows, pacing.pivots_without_pass(r, basis.decay, bound, *goals))
             if self.single and 2 * self.costs.growth(0, enough) < cost:
                 raise NeedsFloat64
             if not self.single and self.costs.growth(r, enough) < cost:
@@ -284,6 +288,11 @@ class ExactSolver(Solver):
         )
         if not (self._scaling and self._scaling.extend()):
             self._scaling = None
+        return self._outside_gap(outside, U)
+
+    def _outside_gap(self, outside: float, U: Array) -> float:
+        """Turn the measured squared norm of U @ K outside the basis into a gap."""
+        basis, point = self.basis, self.point
         # Rounding alone can give a measurement this large, which then cannot count against tol.
         # Ridge's tol is close to that, so it gets all that `add_functions` discards as noise.
         noise = 0 if self.single else basis.noise * (10 if self.loss.quadratic else 2)

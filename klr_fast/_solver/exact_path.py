@@ -1,46 +1,22 @@
 """Exact fits from start to end: the choice of precision, a path of C, and shared passes."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from klr_fast import _primitives as primitives
 from klr_fast._kernels.base import FLOAT32, FLOAT64
+from klr_fast._solver.audit import audit
 from klr_fast._solver.basis import GrowingBasis
 from klr_fast._solver.block import Block
 from klr_fast._solver.exact import ExactSolver, NeedsFloat64, Passes
-from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._solver.problem import Expansion, Observer, Solution, Task
 from klr_fast._solver.ridge_grid import RidgeGrid
 from klr_fast._solver.rows import LocalRows
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Array
-
-# Rows at which a float32 model's scores are checked in float64.
-_N_PROBES = 64
-
-
-@dataclass(frozen=True)
-class Task:
-    """One model to fit on shared rows, at each C in turn. Rows outside it have no weight."""
-
-    targets: Array
-    weight: Array
-    Cs: Sequence[float]
-    settings: Settings
-    observer: Observer
-    #: Is given each solution, with the scores of all rows.
-    report: Callable[[Solution, Array], object]
-    guess: Expansion | None = None
-    #: Whether to give every row its coefficient, even where the landmarks' alone would serve.
-    dense: bool = False
-    #: The rows' positions in the user's data, if some were left out.
-    positions: Array | None = None
-    #: Whether the model is only to be scored. It then keeps the rows without a coefficient, which
-    #: saves a copy, and no float64 pass is spent on the last digits of its objective.
-    trial: bool = False
 
 
 def _row_coefficients(work: Workspace, model: Expansion) -> Array | None:
@@ -60,7 +36,7 @@ def _export(
     work: Workspace, task: Task, basis: GrowingBasis, coef: Array, G: Array | float = 0.0
 ) -> Expansion:
     A = basis.dual_coef(coef[:, 1:], G)
-    used = np.count_nonzero(A, axis=0) + task.trial > 0
+    used = np.count_nonzero(A, axis=0) + task.settings.trial > 0
     used[0] |= not used.any()
     support = np.flatnonzero(used)
     centres = work.X if used.all() else work.X[support]
@@ -75,44 +51,6 @@ def _for_user(task: Task, model: Expansion) -> Expansion:
 
 def _scores(block: Block) -> Array:
     return block.scores
-
-
-def _audit(
-    work: Workspace, task: Task, solver: ExactSolver, model: Expansion, scores: Array
-) -> tuple[float, float]:
-    """Measure what float32 did to a model; return its objective and a gap that allows for it."""
-    point, loss = solver.point, solver.loss
-    # Rounding is worst far from the origin and beside large coefficients.
-    far = np.einsum("ij,ij->i", work.points, work.points).argsort()[-4:]
-    assert model.support is not None
-    heavy = model.support[np.abs(model.coef).max(axis=0).argsort()[-4:]]
-    probes = np.concatenate([far, heavy, np.linspace(0, work.n - 1, _N_PROBES - 8, dtype=int)])
-    errors = np.abs(work.values(model, probes) - scores[:, probes])
-    if errors.max() > 2 * task.settings.small_move:
-        raise NeedsFloat64
-    typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
-    # The gap feels the errors in second order, through curvatures of at most 2; `objective` feels
-    # them in first order, at random and through a bias of the kernel's values.
-    total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
-    gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2
-    # The gap is half the squared norm of (A - G) @ K, and was measured with K in float32.
-    difference = point.C * solver.dual_point()
-    G_norm = float(np.linalg.norm(difference))
-    difference[:, model.support] -= model.coef
-    noise = solver.basis.noise
-    gap += 4 * noise * float(np.vdot(difference, difference))
-    # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
-    gap += float(10 * noise * G_norm / solver.basis.factor.diagonal().min()) ** 2
-    if gap > task.settings.tol * point.objective >= solver.gap:
-        raise NeedsFloat64
-    slack = 2 * typical * G_norm + 2e-7 * point.objective
-    if gap + slack <= task.settings.tol * point.objective or solver.halted:
-        return point.objective, gap + slack
-    if task.trial:
-        return point.objective, gap
-    exact = work.all_values(model)
-    value = primitives.residuals(loss.name, exact, model.intercept, task.targets, task.weight)[0]
-    return point.C * value + float(np.vdot(model.coef, exact[:, model.support])) / 2, gap
 
 
 class _Path:
@@ -151,7 +89,9 @@ class _Path:
                 function, A = partial(work.values, guess), _row_coefficients(work, guess)
                 yield from solver.start(task.Cs[self.n_done], function, A, guess.intercept)
             for C in task.Cs[self.n_done :]:
-                yield from solver.solve(C, polish=task.dense or (solver.is_tiny and not task.trial))
+                yield from solver.solve(
+                    C, polish=task.dense or (solver.is_tiny and not task.settings.trial)
+                )
                 self._finish(work, solver)
         except NeedsFloat64:
             if solver.n_passes:
@@ -166,7 +106,7 @@ class _Path:
         scores = np.hstack(list(solver.basis.rows.each(_scores)))
         objective, gap = point.objective, solver.gap
         if solver.single:
-            objective, gap = _audit(work, task, solver, model, scores)
+            objective, gap = audit(work, task, solver, model, scores)
         self.n_done += 1
         task.report(
             Solution(_for_user(task, model), objective, gap, solver.interrupted),
@@ -213,7 +153,7 @@ def _solve_ridge_grid(work: Workspace, paths: list[_Path]) -> None:
 def solve_exact(work: Workspace, tasks: Sequence[Task]) -> None:
     """Solve the tasks, in float32 as far as that keeps the promise, and the rest in float64."""
     paths = [_Path(task) for task in tasks]
-    if tasks[0].trial and tasks[0].settings.loss.quadratic:
+    if tasks[0].settings.trial and tasks[0].settings.loss.quadratic:
         _solve_ridge_grid(work, paths)
     if work.can_round and (quick := [path for path in paths if path.suits_float32()]):
         work.use(FLOAT32)

@@ -34,6 +34,21 @@ def passes_needed(spread: float, digits: float) -> float:
     return max(1.5, digits / (2 * math.log1p(2 / (root - 1 + 1e-9))))
 
 
+def pivots_without_pass(
+    r: int, decay: float, bound: float, goal: float, negligible: float
+) -> float:
+    """Estimate how many pivots would bring the `bound` at r below both limits.
+
+    What is negligible grows as the bound falls, so those two meet about half way; and the decay of
+    smooth problems quickens.
+    """
+    digits = max(
+        share * (math.log(bound + limit + 1e-300) - math.log(limit + 1e-300))
+        for share, limit in ((1, goal), (0.6, negligible))
+    )
+    return 16 + r * math.exp(min(20, digits / (1.3 * decay + 1e-9)))
+
+
 @dataclass(frozen=True)
 class Costs:
     n_rows: int

@@ -1,6 +1,6 @@
 """What goes into a fit, and what comes out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +18,14 @@ class Settings:
     seed: int
     #: The memory budget, in bytes.
     memory: float
-    #: Whether only a mean score is wanted. The gap's goal stays, but single rows may be less still.
-    averaged: bool = False
+    #: Whether the model is only to be scored. The gap's goal stays, but single rows may be less
+    #: still, the objective keeps its float32 digits, and rows without a coefficient are not cut.
+    trial: bool = False
 
     @property
     def small_move(self) -> float:
         """A move of the predictions that shows them settled: 3e-4 at tol=1e-6."""
-        return (3 if self.averaged else 0.3) * self.tol**0.5
+        return (3 if self.trial else 0.3) * self.tol**0.5
 
     def is_settled(self, scaled_gap: Any, moved: Any) -> Any:
         """The second half of the stopping rule, given the gap times the largest K(x, x).
@@ -72,3 +73,21 @@ class Observer:
 
     def on_work(self, label: str, share: float) -> None:
         """Hear how far a long step between iterations has come."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One model to fit on shared rows, at each C in turn. Rows outside it have no weight."""
+
+    targets: Array
+    weight: Array
+    Cs: Sequence[float]
+    settings: Settings
+    observer: Observer
+    #: Is given each solution, with the scores of all rows.
+    report: Callable[[Solution, Array], object]
+    guess: Expansion | None = None
+    #: Whether to give every row its coefficient, even where the landmarks' alone would serve.
+    dense: bool = False
+    #: The rows' positions in the user's data, if some were left out.
+    positions: Array | None = None

@@ -1,0 +1,50 @@
+"""Checking in float64 a model that was fitted in float32."""
+
+import numpy as np
+
+from klr_fast import _primitives as primitives
+from klr_fast._solver.exact import ExactSolver, NeedsFloat64
+from klr_fast._solver.problem import Expansion, Task
+from klr_fast._solver.workspace import Workspace
+from klr_fast._typing import Array
+
+# Rows at which the model's scores are checked.
+_N_PROBES = 64
+
+
+def audit(
+    work: Workspace, task: Task, solver: ExactSolver, model: Expansion, scores: Array
+) -> tuple[float, float]:
+    """Measure what float32 did to a model; return its objective and a gap that allows for it."""
+    point, loss = solver.point, solver.loss
+    # Rounding is worst far from the origin and beside large coefficients.
+    far = np.einsum("ij,ij->i", work.points, work.points).argsort()[-4:]
+    assert model.support is not None
+    heavy = model.support[np.abs(model.coef).max(axis=0).argsort()[-4:]]
+    probes = np.concatenate([far, heavy, np.linspace(0, work.n - 1, _N_PROBES - 8, dtype=int)])
+    errors = np.abs(work.values(model, probes) - scores[:, probes])
+    if errors.max() > 2 * task.settings.small_move:
+        raise NeedsFloat64
+    typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
+    # The gap feels the errors in second order, through curvatures of at most 2; `objective` feels
+    # them in first order, at random and through a bias of the kernel's values.
+    total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
+    gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2
+    # The gap is half the squared norm of (A - G) @ K, and was measured with K in float32.
+    difference = point.C * solver.dual_point()
+    G_norm = float(np.linalg.norm(difference))
+    difference[:, model.support] -= model.coef
+    noise = solver.basis.noise
+    gap += 4 * noise * float(np.vdot(difference, difference))
+    # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
+    gap += float(10 * noise * G_norm / solver.basis.factor.diagonal().min()) ** 2
+    if gap > task.settings.tol * point.objective >= solver.gap:
+        raise NeedsFloat64
+    slack = 2 * typical * G_norm + 2e-7 * point.objective
+    if gap + slack <= task.settings.tol * point.objective or solver.halted:
+        return point.objective, gap + slack
+    if task.settings.trial:
+        return point.objective, gap
+    exact = work.all_values(model)
+    value = primitives.residuals(loss.name, exact, model.intercept, task.targets, task.weight)[0]
+    return point.C * value + float(np.vdot(model.coef, exact[:, model.support])) / 2, gap
