@@ -87,6 +87,15 @@ def scratch_bytes(n_entries: float) -> float:
     return 2e6 + 5 * 8 * min(CHUNK_ENTRIES, n_entries)
 
 
+def most_threads(max_memory: object, width: float) -> float:
+    """How many threads to allow on rows of this width.
+
+    `scratch_bytes` covers the tiles of two, and those of the others stay within 3% of the limit,
+    which the estimates have to spare. A thread has a megabyte, and packs up to 1,024 features.
+    """
+    return 2 + 0.03 * (parse_size(max_memory) or math.inf) / (1e6 + 5e3 * min(width, 1024))
+
+
 def prediction_bytes(X: Matrix, n_centres: int) -> float:
     """Room to predict the rows X. Sparse blocks are copied as they are cut and transposed."""
     n, width = X.shape[0] + n_centres, row_width(X)

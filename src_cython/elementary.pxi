@@ -14,18 +14,19 @@ cdef enum:
     N_POWERS = 2048
 
 cdef double POWERS[N_POWERS]
-POWERS[:] = [2.0 ** (i / 2048.0) for i in range(N_POWERS)]
+POWERS[:] = [2.0 ** (i / <double>N_POWERS) for i in range(N_POWERS)]
 
 
 cdef inline double decay_by_table(double x) noexcept nogil:
-    """exp(x) as 2^(n / 2048) times a cubic. With two lanes, a lookup beats eight more terms."""
+    """exp(x) as 2^(n / N_POWERS) times a cubic. With two lanes, a lookup beats eight terms."""
     cdef DoubleBits shifted, result
-    shifted.value = x * (2048 * 1.4426950408889634) + 6755399441055744.0
+    shifted.value = x * (N_POWERS * 1.4426950408889634) + 6755399441055744.0
     cdef double n = shifted.value - 6755399441055744.0
-    cdef double r = (x - n * (0.6931471803691238 / 2048)) - n * (1.9082149292705877e-10 / 2048)
+    cdef double r = x - n * (0.6931471803691238 / N_POWERS)
+    r -= n * (1.9082149292705877e-10 / N_POWERS)
     cdef double power = POWERS[shifted.bits & (N_POWERS - 1)]
     result.value = power + power * (r + r * r * (0.5 + r * (1.0 / 6)))
-    result.bits += (shifted.bits >> 11) << 52
+    result.bits += (shifted.bits // N_POWERS) << 52
     return result.value
 
 

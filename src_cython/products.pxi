@@ -55,7 +55,7 @@ cdef inline void accumulate(
 
     Sums run backwards: a basis has its largest terms first, and they would round off the others.
     """
-    cdef real sums[6 * 64]
+    cdef real sums[6 * 64]  # six of the widest strips
     cdef real factor
     cdef Py_ssize_t height = sizeof(Height), i, j, t
     cdef size_t address = ahead.address

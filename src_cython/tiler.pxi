@@ -138,7 +138,7 @@ cdef void pack(Tiler* tiler, const real* columns, Py_ssize_t width) noexcept nog
 cdef void centre_packed(Tiler* tiler, real* norms) noexcept nogil:
     """Subtract the usual values from the packed columns, and take their squared norms."""
     cdef Py_ssize_t d = tiler.n_features, width = WIDE_STRIP_BYTES // sizeof(real), start, j, f
-    cdef double sums[128]
+    cdef double sums[128]  # the widest strip
     cdef real* values = <real*>tiler.packed
     cdef real usual
     for start from 0 <= start < tiler.n_columns by width:

@@ -58,7 +58,7 @@ cdef void multiply_unusual(
     cdef Py_ssize_t width = WIDE_STRIP_BYTES // sizeof(real), start, i, j, entry
     cdef const real* strip = <const real*>tiler.packed
     cdef const real* feature
-    cdef real sums[128]
+    cdef real sums[128]  # the widest strip
     cdef real value
     for start from 0 <= start < tiler.n_columns by width:
         for i in range(m):

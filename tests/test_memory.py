@@ -14,7 +14,15 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV, KernelSVC, _memory
+from klr_fast._primitives import threads
 from klr_fast._solver.kernel_matrix import KernelMatrix
+
+
+@pytest.fixture(autouse=True)
+def forget_the_free_memory():
+    """A faked answer would otherwise serve the next test too."""
+    yield
+    _memory._lately_free.cache_clear()
 
 
 def dense(n, d, dtype="f8"):
@@ -24,6 +32,12 @@ def dense(n, d, dtype="f8"):
 
 def scattered(n, d, density):
     return sparse.random(n, d, density, "csr", random_state=np.random.default_rng(0))
+
+
+def with_repeats(n, d):
+    X = dense(n, d)
+    X[1::10] = X[::10]
+    return X
 
 
 def gram(n):
@@ -74,6 +88,8 @@ CASES = {
     "exact": (KLR(C=1), lambda: dense(2500, 40), 2),
     "exact, five classes": (KLR(C=1), lambda: dense(2000, 8), 5),
     "exact, smooth": (KLR(C=1), lambda: dense(12_000, 2), 2),
+    "exact, repeats": (KLR(C=0.01, gamma=1e-3), lambda: with_repeats(6000, 30), 2),
+    "landmarks, repeats": (KLR(n_components=5), lambda: with_repeats(200_000, 32), 2),
     "exact, wide uint8": (KLR(C=1), lambda: dense(800, 1500, "u1"), 2),
     "exact, polynomial": (KLR("poly", C=0.1), lambda: dense(1500, 40, "f4"), 2),
     "exact, sparse": (KLR(C=1), lambda: scattered(1000, 3000, 0.01), 2),
@@ -124,6 +140,28 @@ def test_the_minimum_covers_dropping_rows_without_weight():
     y, weight = targets(X, 2), np.arange(1500) % 10
     least = stated_minimum(KLR(max_memory=1000).fit, X, y, weight)
     assert traced(KLR(max_memory=least).fit, X, y, weight)[1] <= least
+
+
+def test_a_tight_limit_caps_the_threads(monkeypatch):
+    sizes = []
+
+    def on_many_cores(work):
+        sizes.append(threads.form_team(64, work).n_parts)
+        return threads.Team(1, 1)
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "64")
+    monkeypatch.setattr("klr_fast._primitives._team", on_many_cores)
+    X = dense(800, 1000)
+    for limit, most in (("60MB", 2), (None, 64)):
+        sizes.clear()
+        KLR(C=1, max_memory=limit).fit(X, targets(X, 2)).predict(X)
+        assert max(sizes) == most
+
+
+def test_a_ridge_search_of_all_cells_at_once_keeps_its_budget():
+    X = dense(2000, 6)
+    search = KernelRidgeCV([0.01, 0.1, 1], gammas=[0.5], cv=3, max_memory=200e6)
+    assert traced(search.fit, X, targets(X, 0))[1] <= 200e6
 
 
 def test_a_stored_a_partly_stored_and_a_recomputed_kernel_agree(monkeypatch):

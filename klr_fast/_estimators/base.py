@@ -32,7 +32,7 @@ from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._estimators.training import train
 from klr_fast._losses import Loss
-from klr_fast._memory import parse_size, require
+from klr_fast._memory import most_threads, parse_size, require
 from klr_fast._primitives import own_cores
 from klr_fast._solver.problem import Expansion, Settings, Solution
 from klr_fast._typing import Array, Matrix
@@ -124,7 +124,8 @@ class KernelModel(Predictor):
         fresh = self._blank()
         with own_cores():
             table = fresh._read(X, y, sample_weight)
-            fresh._fit_table(table, self, None if X_val is None else (X_val, y_val), callback)
+            with own_cores(most_threads(self.max_memory, table.row_width)):
+                fresh._fit_table(table, self, None if X_val is None else (X_val, y_val), callback)
         self.__dict__ = fresh.__dict__
         return self
 

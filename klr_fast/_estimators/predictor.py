@@ -20,7 +20,7 @@ from klr_fast._checks import (
 from klr_fast._estimators.recipe import Recipe, build_kernel
 from klr_fast._estimators.stored import Stored
 from klr_fast._kernels.base import check_finite
-from klr_fast._memory import parse_size, prediction_bytes, require
+from klr_fast._memory import most_threads, parse_size, prediction_bytes, require
 from klr_fast._primitives import own_cores
 from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans
 from klr_fast._solver.problem import Expansion
@@ -80,12 +80,13 @@ class Predictor(Stored):
         if limit := parse_size(self.max_memory):
             require(prediction_bytes(X, self.X_fit_.shape[0]), limit)
         by_matrix = self._recipe[0] in ("linear", "precomputed")
-        # A slice of sparse rows is a copy, and a label may be long.
+        # A slice of sparse rows is a copy, and long text labels are held twice.
         copies = 4 if sparse.issparse(X) else by_matrix
-        label = self.classes_.itemsize / 4 if hasattr(self, "classes_") else 0
+        label = 2 * self.classes_.itemsize / 8 if hasattr(self, "classes_") else 0
         step = CHUNK_ENTRIES / max(4 * k, copies * row_width(X), label)
         # One row never wakes BLAS's threads, and limiting them would add a tenth to its time.
-        with own_cores() if n > 1 else nullcontext(), np.errstate(over="ignore", invalid="ignore"):
+        cores = own_cores(most_threads(self.max_memory, row_width(X))) if n > 1 else nullcontext()
+        with cores, np.errstate(over="ignore", invalid="ignore"):
             if n <= step:
                 return np.ascontiguousarray(finish(self._scores(X), dtype))
             out = None

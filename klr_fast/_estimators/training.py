@@ -14,6 +14,7 @@ from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel
 from klr_fast._losses import SQUARED_HINGE
 from klr_fast._solver import fixed
+from klr_fast._solver.allowance import least_exact, least_shared
 from klr_fast._solver.exact_path import solve_exact
 from klr_fast._solver.problem import Expansion, Observer, Settings, Solution, Task
 from klr_fast._solver.repeats import merged_weights
@@ -72,7 +73,10 @@ def _train_exact(
 ) -> None:
     encoded, weight = targets(table.y, table.weight)
     dense = settings.loss.quadratic and int(np.count_nonzero(weight)) <= _DENSE_ROWS
-    if not dense:
+    # Merging copies the rows that remain, and the fit may convert that copy.
+    n, row_bytes = table.n_rows, 8 * table.row_width
+    needed = least_shared(n, row_bytes, 2 * n * row_bytes) + least_exact(n, len(encoded), row_bytes)
+    if not dense and needed <= settings.memory:
         weight = merged_weights(table.X, encoded, weight)
     X, memory, kept = table.X, settings.memory, np.flatnonzero(weight)
     if len(kept) < len(weight):

@@ -1,5 +1,6 @@
 """Who may use the cores: one OpenMP team per call, and BLAS held to one thread inside it."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -26,7 +27,8 @@ class _Process:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.users: set[int] = set()
+        #: Each with the most threads that its calls may use.
+        self.users: dict[int, float] = {}
         self.blas_limit = ExitStack()
         self.forked = False
 
@@ -80,20 +82,25 @@ def form_team(openmp_limit: int, work: float) -> Team:
     if work < 2 * _WORK_PER_THREAD:
         return Team(1, 1)
     limit = usable_threads(openmp_limit)
-    n_parts = min(limit, int(work // _WORK_PER_THREAD))
+    most = _process.users.get(threading.get_ident(), limit)
+    n_parts = int(min(limit, most, work // _WORK_PER_THREAD))
     available = 1 if _process.forked else limit // max(1, len(_process.users))
     return Team(n_parts, max(1, min(n_parts, available)))
 
 
 @contextmanager
-def own_cores() -> Iterator[None]:
+def own_cores(most_threads: float = math.inf) -> Iterator[None]:
     """Hold BLAS to one thread, since its pools and OpenMP's would spin against each other.
 
     The limit is process-wide, so the first of overlapping callers sets it and the last restores it.
     """
     me = threading.get_ident()
-    if me in _process.users:
-        yield
+    if outer := _process.users.get(me):
+        _process.users[me] = min(outer, most_threads)
+        try:
+            yield
+        finally:
+            _process.users[me] = outer
         return
     try:
         with _process.lock:
@@ -102,10 +109,10 @@ def own_cores() -> Iterator[None]:
                 for library in _blas():
                     _process.blas_limit.callback(library.set_num_threads, library.num_threads)
                     library.set_num_threads(1)
-            _process.users.add(me)
+            _process.users[me] = most_threads
         yield
     finally:
         with _process.lock:
-            _process.users.discard(me)
+            _process.users.pop(me, None)
             if not _process.users:
                 _process.blas_limit.close()

@@ -19,7 +19,7 @@ from klr_fast._estimators.table import LocalTable
 from klr_fast._estimators.targets import Targets
 from klr_fast._estimators.training import kernel_and_rows, train, uses_features
 from klr_fast._kernels.named import name_of
-from klr_fast._memory import require
+from klr_fast._memory import most_threads, require
 from klr_fast._primitives import own_cores
 from klr_fast._slicing import spans
 from klr_fast._solver.allowance import least_exact
@@ -177,7 +177,7 @@ class Folds:
         """Return each fold's trials along `penalties`, which run from strong to weak."""
         template, self.clock = self.template, time.perf_counter()
         Cs = [value if self.penalty == "C" else 1 / value for value in penalties]
-        with own_cores():
+        with own_cores(most_threads(template.max_memory, self.table.row_width)):
             recipe = make_recipe(template, gamma, self.table, template._rowwise)
             if not self._shares(gamma, recipe):
                 self._work = None

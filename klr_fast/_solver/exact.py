@@ -130,7 +130,8 @@ class ExactSolver(Solver):
                 if bound <= 2 * self._negligible() or self.halted:
                     self._set_gap(self.point.inside_gap + bound)
                     return
-            if outsides and bound < self.gap_goal and self.settings.is_settled(np.inf, moved):
+            if outsides and bound < self.gap_goal and moved <= self.settings.small_move:
+                # Only the gap is left to show, and the bound may do that in place of a pass.
                 self._settle()
                 self._set_gap(min(self.gap, self.point.inside_gap + bound))
                 if self._is_done(moved):

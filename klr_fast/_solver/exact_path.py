@@ -145,9 +145,10 @@ def _solve_ridge_grid(work: Workspace, paths: list[_Path]) -> None:
 
     _share_passes(work, map(solve, range(grid.prepare())), tasks[0].observer)
     while results := solved.pop(paths[0].n_done, None):
-        for path, result in zip(paths, results, strict=True):
+        for path, (solution, scores, n_steps) in zip(paths, results, strict=True):
             path.n_done += 1
-            path.task.report(*result)
+            path.task.observer.n_iter += n_steps
+            path.task.report(solution, scores)
 
 
 def solve_exact(work: Workspace, tasks: Sequence[Task]) -> None:

@@ -113,9 +113,9 @@ def landmark_basis(
 
     source = Landmarks(kernel, kernel.points(centres))
     n_stored = int(allowance.panel_bytes // (8 * len(mixing)))
-    if n_stored >= n:  # or there is no room for copies of the rows
+    if allowance.panel_bytes >= n * (8 * len(mixing) + row_bytes + 8 * (k + 2)):  # with copies
         rows = rows.map(blocks.without_repeats)
-        n = rows.sum(blocks.extent)[1]
+        n = sum(length for _, length in rows.each(blocks.extent))
     basis = Basis(_with_source(rows, source, n_stored), n, len(mixing), mixing)
     basis.scale = scale
     _estimate_leverage(basis, settings.seed)

@@ -11,7 +11,8 @@ from klr_fast._primitives import READ_COST
 from klr_fast._slicing import CALL_WORK, spans, take
 from klr_fast._typing import Array, Matrix
 
-# Wide bands repay the work that a call spends on each row. Narrow ones waste less of the diagonal.
+# Over five tiles, the work that a call spends on each row, such as compressing it, is a tenth of
+# the whole. Along the diagonal, bands of one tile waste less.
 _WIDE, _BAND = 1280, 256
 
 

@@ -116,6 +116,7 @@ class Preconditioner:
         self.C = C * (1.3 if loss.coupled else 1)
         rate = n_sampled / np.maximum(totals, 1e-200)
         basis.rows = basis.rows.map(_with_sample, loss, rate, self.C)
+        # A quarter of the usual room lasts two passes, and then a new factor is often due anyway.
         if spare is None or spare.shape[1] < min(max_size, size + basis.room(k) // 4):
             capacity = min(max_size, size + basis.room(k))
             spare = primitives.aligned_empty((len(totals), capacity, capacity), basis.dtype)

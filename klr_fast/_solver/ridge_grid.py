@@ -8,7 +8,7 @@ preconditioner P has L @ L.T in place of K. For a residual r and z = inv(P) r = 
 scores K a + B w belong to a model whose duality gap is <r, z> / 2.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -32,6 +32,8 @@ _MOST_CONDITION = 1e8
 _MOST_STEPS = 400
 # Arrays with a row for each fold and target that a penalty holds, its share of the pass included.
 _N_ARRAYS = 16
+# Matrices are made a few rows at a time, so that Ctrl-C is heard; but BLAS needs this many.
+_LEAST_STEP = 32
 
 
 def _hessians(block: Block, weights: Array, first: int, size: int) -> Array:
@@ -51,9 +53,14 @@ class RidgeGrid:
     weights: Array
     Cs: Array
     settings: Settings
+    #: What `prepare` finds: the pivots, how many coefficients each penalty's preconditioner has,
+    #: and B.T diag(s) B for each fold.
+    basis: GrowingBasis = field(init=False)
+    sizes: Array = field(init=False)
+    hessians: Array = field(init=False)
 
     def prepare(self) -> int:
-        """Draw the pivots. Return how many of the penalties can be solved here."""
+        """Keep the leading penalties that can be solved here, and return their number."""
         work, n = self.work, self.work.n
         # The growing bases are not yet made, so their memory is free.
         memory = work.n_tasks * work.allowance.panel_bytes
@@ -62,32 +69,40 @@ class RidgeGrid:
             return 0
         rows = LocalRows.of(work.points, np.zeros((0, n)), self.weights.mean(0), self.settings.seed)
         allowance = replace(work.allowance, panel_bytes=np.inf)
-        basis = self.basis = GrowingBasis(rows, n, work.plain, work.dtype, allowance)
-        condition = (self.Cs * self.weights.sum(axis=1)).max(axis=1) * basis.scale
+        self.basis = GrowingBasis(rows, n, work.plain, work.dtype, allowance)
+        condition = (self.Cs * self.weights.sum(axis=1)).max(axis=1) * self.basis.scale
         self.Cs = self.Cs[: np.count_nonzero(np.cumprod(condition < _MOST_CONDITION))]
-        if not len(self.Cs) or basis.complete:
+        if not len(self.Cs) or self.basis.complete:
             return 0
-        self.sizes, best = np.zeros(len(self.Cs), int), np.full(len(self.Cs), np.inf)
+        self._add_pivots(memory)
+        size = self.sizes.max()
+        self.hessians = np.zeros((len(self.weights), size, size))
+        for span in spans(size, CALL_WORK / (self.weights.size * size) + _LEAST_STEP):
+            border = self.basis.rows.sum(_hessians, self.weights, span.start, span.stop)
+            self.hessians[:, span, : span.stop] = border
+        if not self.settings.fit_intercept:
+            self.hessians[:, :, 0] = 0
+        return len(self.Cs)
+
+    def _add_pivots(self, memory: float) -> None:
+        """Add batches while they pay, and note for each penalty how many serve it best."""
+        basis, best = self.basis, np.full(len(self.Cs), np.inf)
+        self.sizes = np.zeros(len(self.Cs), int)
         while not basis.complete and self._bytes(basis.size + pivots.BATCH) <= memory:
             basis.add_pivots(basis.size + pivots.BATCH, None)
             costs = np.array([self._cost(C.max()) for C in self.Cs])
             self.sizes[costs < best], gain = 1 + basis.size, np.maximum(best - costs, 0).sum()
             best = np.minimum(best, costs)
             # The next batch costs a product with the basis, and another for each fold's Hessian.
-            if gain < n * pivots.BATCH * basis.size * (1 + len(self.weights)):
+            if gain < self.work.n * pivots.BATCH * basis.size * (1 + len(self.weights)):
                 break
-        size = self.sizes.max()
-        self.hessians = np.zeros((len(self.weights), size, size))
-        for span in spans(size, CALL_WORK / (self.weights.size * size) + 16):
-            border = basis.rows.sum(_hessians, self.weights, span.start, span.stop)
-            self.hessians[:, span, : span.stop] = border
-        if not self.settings.fit_intercept:
-            self.hessians[:, :, 0] = 0
-        return len(self.Cs)
 
     def _bytes(self, r: int) -> float:
-        """The pivots with their huge pages, the folds' Hessians, and each cell's factor."""
-        return 8 * r * (1.5 * self.work.n + r * (4 + 2 * len(self.weights) + self.Cs.size)) + 1e7
+        """The memory for r pivots."""
+        panels = -(-r // pivots.BATCH) * primitives.allocated_bytes(8 * self.work.n * pivots.BATCH)
+        factors = len(self.Cs) * primitives.allocated_bytes(8 * len(self.weights) * (1 + r) ** 2)
+        # The pivots' own factor with three copies, and each fold's Hessian with one.
+        return panels + factors + 8 * r**2 * (4 + 2 * len(self.weights))
 
     def _cost(self, C: float) -> float:
         """Multiply-adds to solve for one penalty with the present pivots."""
@@ -99,15 +114,15 @@ class RidgeGrid:
         shared = self.work.matrix.cost(0) / len(self.Cs) + 2 * n * r * primitives.READ_COST
         return n_steps * (solves + shared) + n_folds * r**3
 
-    def _factors(self, C: Array, size: int) -> Array:
+    def _factors(self, C: Array, size: int) -> Array | None:
         factors = primitives.aligned_empty((len(C), size, size), self.work.dtype)
         penalty = np.ones(size)
         penalty[0] = not self.settings.fit_intercept
-        for span in spans(size, CALL_WORK / (len(C) * size**2) + 64):
+        for span in spans(size, CALL_WORK / (len(C) * size**2) + _LEAST_STEP):
             border = self.hessians[:, span, : span.stop] * C[:, None, None]
             np.einsum("cii->ci", border[:, :, span])[...] += penalty[span]
             if not primitives.factorize(factors, border):
-                raise np.linalg.LinAlgError
+                return None
         return factors
 
     def _project(self, factors: Array, weighted: Array) -> tuple[Array, Array]:
@@ -124,14 +139,17 @@ class RidgeGrid:
         w[:, :size], w[:, size:] = head, 0
         return w, np.hstack(list(basis.rows.each(blocks.values, w[:, 1:]))) + w[:, :1]
 
-    def solve(self, number: int) -> Passes[list[tuple[Solution, Array]] | None]:
-        """Return each fold's solution and scores for one penalty, or None if that fails."""
+    def solve(self, number: int) -> Passes[list[tuple[Solution, Array, int]] | None]:
+        """Return each fold's solution, scores and steps for one penalty, or None if that fails."""
         (k, n_folds, n), C, settings = self.targets.shape, self.Cs[number], self.settings
         factors = self._factors(C, self.sizes[number])
+        if factors is None:
+            return None
         y, h = self.targets.reshape(-1, n), np.tile(C[:, None] * self.weights, (k, 1))
         # The step is h * direction. Leaving h out spares a division by weights that may be zero.
         a, Ka, direction, before = (np.zeros(y.shape) for _ in range(4))
         r, last = y.copy(), np.full(len(y), np.inf)
+        n_steps = np.zeros(n_folds, int)
         for _ in range(int(min(settings.max_iter, _MOST_STEPS))):
             w, Bw = self._project(factors, h * r)
             rest, scores = r - Bw, Ka + Bw
@@ -145,10 +163,9 @@ class RidgeGrid:
             if done.all():
                 coef = (a + self.basis.dual_coef(w[:, 1:])).reshape(k, n_folds, n)
                 intercepts, scores = w[:, 0].reshape(k, -1), scores.reshape(k, n_folds, n)
-                return [
-                    (self._solution(coef[:, f], intercepts[:, f], dual[f], gap[f]), scores[:, f])
-                    for f in range(n_folds)
-                ]
+                solutions = map(self._solution, coef.swapaxes(0, 1), intercepts.T, dual, gap)
+                return list(zip(solutions, scores.swapaxes(0, 1), n_steps.tolist(), strict=True))
+            n_steps += ~done
             direction = rest + direction * (product / last)[:, None]
             step = h * direction
             K_step = yield step

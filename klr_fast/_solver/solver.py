@@ -15,6 +15,7 @@ from klr_fast._typing import Array
 # L-BFGS-B steps in a round, after which the preconditioner is made anew.
 _ROUND = 10
 # Once the loss has changed by this factor, so has the curvature, and the round ends early.
+# Anything from 1.5 to 2.5 is about as fast.
 _STALE = 2
 # So it has, too, once a prediction has moved this far.
 _STALE_MOVE = 0.15
