@@ -142,7 +142,7 @@ def _quality(results: Results) -> list[list[str]]:
             verdict = "met" if max(values) <= limit else "**missed**"
             rows.append([work, against, goal, f"{max(values):+.1%}", verdict])
 
-    def ours(cases: str) -> list[dict[str, Any]]:
+    def ours(cases: str | tuple[str, ...]) -> list[dict[str, Any]]:
         return [
             found for case, found in results.items() if case.startswith(cases) and OURS in found
         ]
@@ -162,7 +162,8 @@ def _quality(results: Results) -> list[list[str]]:
         accuracy = found[OURS]["accuracy"]
         verdict = "met" if accuracy >= 0.98 else "**missed**"
         rows.append(["Accuracy on 60,000 MNIST digits", "", "0.98", f"{accuracy:.4f}", verdict])
-    if delays := [r["ctrl_c"] for found in ours("") for r in found.values() if r.get("ctrl_c")]:
+    long = ours(("exact: ", "landmarks: ", "memmap: ", "dask: ", "search: ", "ridge search: "))
+    if delays := [r["ctrl_c"] for found in long for r in found.values() if r.get("ctrl_c")]:
         verdict = "met" if max(delays) <= 1 else "**missed**"
         rows.append(["Ctrl-C heard, worst long fit", "", "1 s", f"{max(delays):.2f} s", verdict])
     return rows

@@ -27,6 +27,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV
+from klr_fast._search.walk import Walk
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(150, 3))
@@ -289,6 +290,18 @@ def test_the_automatic_search_starts_alike_for_weights_and_repeated_rows():
     start = 1 / X[repeated].var(axis=0).sum()
     assert np.isclose(first, start, rtol=1e-12).any()
     assert np.isclose(second, start, rtol=1e-12).any()
+
+
+@pytest.mark.parametrize(("floor", "pursued"), [(0.3, False), (0.1, True)])
+def test_the_walk_pursues_slow_gains_only_if_they_could_win(floor, pursued):
+    scores = {0: {4: -0.2}, 2: {}}
+
+    def evaluate(wanted):
+        scores[2] |= {i: -floor - 0.5 * 0.8**i for i in wanted[2]}
+        return scores
+
+    Walk(evaluate, None, False).columns({2: 4})
+    assert (max(scores[2]) > 6) == pursued
 
 
 def test_one_list_may_be_given_and_the_other_searched():

@@ -60,8 +60,19 @@ class Walk:
             return [i for i in (max(scores) + 2, max(scores) + 4) if i in _I_RANGE]
         for way in (2, -2):
             if best + way not in scores and self._better(scores[best], scores[best - way]):
+                if self._is_hopeless([scores[best - back * way] for back in (2, 1, 0)]):
+                    break
                 return [i for i in (best + way, best + 2 * way) if i in _I_RANGE]
         return []
+
+    def _is_hopeless(self, run: list[float]) -> bool:
+        """Whether three rising scores would stay far below the best, if their gains went on
+        shrinking at the same rate. A kernel that is too narrow gains a little for ever."""
+        first, last = run[1] - run[0], run[2] - run[1]
+        if not (last < first < math.inf):
+            return False
+        limit = run[2] + last**2 / (first - last)
+        return self._better(max(map(self._top, self.scores)), limit, _LOSS)
 
     def _step_to(self, targets: list[int], start: int) -> None:
         i = _best(self.scores[start])
