@@ -28,8 +28,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    # These take longest and time nothing, so a run that is cut short loses least.
-    items.sort(key=lambda item: item.originalname == "test_automatic")
+    # The headlines first, and last what times nothing, so that a run that is cut short loses least.
+    items.sort(
+        key=lambda item: (item.originalname == "test_automatic", item.path.stem != "test_tasks")
+    )
 
 
 def pytest_report_header():
