@@ -65,11 +65,12 @@ cdef void multiply_tile(
     cdef real* right_sums = left_sums + k * TILE
     cdef Py_ssize_t n = tiler.n_columns, i, count
     cdef real* part = tile
-    if tiler.method == BLAS:
+    cdef bint whole = tiler.method in (BLAS, SKIPPING)  # they reuse the columns across the rows
+    if whole:
         fill_tile(tiler, rows, m, tile, TILE)
     for i from 0 <= i < m by ROWS:
         count = min(ROWS, m - i)
-        if tiler.method == BLAS:
+        if whole:
             part = tile + i * TILE
         else:
             fill_tile(tiler, rows + i * tiler.n_features, count, tile, TILE)

@@ -16,6 +16,8 @@ cdef enum:
     FEW_ROWS = 4
     # SKIPPING sums one row at a time, and needs eight vectors to keep the adders busy.
     WIDE_STRIP_BYTES = 8 * VECTOR_BYTES
+    # The part of a wide strip that L1 can hold beside the rows.
+    RUN_BYTES = 32768
     # With more features a wide strip no longer fits in L2.
     MOST_SKIPPING = 1024
     # Rows that are sampled for the usual values, and rows that are compressed at a time.

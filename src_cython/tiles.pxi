@@ -55,23 +55,40 @@ cdef void multiply_unusual(
     const Tiler* tiler, const int* starts, Py_ssize_t m, real* out,
 ) noexcept nogil:
     """Write the inner products of m compressed rows with the packed columns."""
-    cdef Py_ssize_t width = WIDE_STRIP_BYTES // sizeof(real), start, i, j, entry
+    cdef Py_ssize_t width = WIDE_STRIP_BYTES // sizeof(real), d = tiler.n_features
+    cdef Py_ssize_t start, run, stop, i, j, entry
     cdef const real* strip = <const real*>tiler.packed
     cdef const real* feature
     cdef real sums[128]  # the widest strip
     cdef real value
+    cdef int next_entry[TILE]
+    # All rows take a run of features while it is in L1. Each run costs a row about as much as
+    # eight entries, so it must have twice as many.
+    cdef Py_ssize_t n_runs = max(1, min(
+        d * WIDE_STRIP_BYTES // RUN_BYTES + 1, (starts[m] - starts[0]) // (16 * m)
+    ))
     for start from 0 <= start < tiler.n_columns by width:
-        for i in range(m):
-            for j in range(width):
-                sums[j] = 0
-            for entry in range(starts[i], starts[i + 1]):
-                value = (<const real*>tiler.values)[entry]
-                feature = strip + tiler.features[entry] * width
+        memcpy(next_entry, starts, m * sizeof(int))
+        for run in range(n_runs):
+            stop = d * (run + 1) // n_runs
+            for i in range(m):
+                if run:
+                    for j in range(width):
+                        sums[j] = out[i * TILE + start + j]
+                else:
+                    for j in range(width):
+                        sums[j] = 0
+                entry = next_entry[i]
+                while entry < starts[i + 1] and tiler.features[entry] < stop:
+                    value = (<const real*>tiler.values)[entry]
+                    feature = strip + tiler.features[entry] * width
+                    for j in range(width):
+                        sums[j] += value * feature[j]
+                    entry += 1
+                next_entry[i] = entry
                 for j in range(width):
-                    sums[j] += value * feature[j]
-            for j in range(width):
-                out[i * TILE + start + j] = sums[j]
-        strip += tiler.n_features * width
+                    out[i * TILE + start + j] = sums[j]
+        strip += d * width
 
 
 cdef inline void expand_distances(

@@ -18,7 +18,7 @@ def audit(
     """Measure what float32 did to a model; return its objective and a gap that allows for it."""
     point, loss = solver.point, solver.loss
     # Rounding is worst far from the origin and beside large coefficients.
-    far = np.einsum("ij,ij->i", work.points, work.points).argsort()[-4:]
+    far = np.einsum("ij,ij->i", work.points, work.points).argpartition(-4)[-4:]
     assert model.support is not None
     heavy = model.support[np.abs(model.coef).max(axis=0).argsort()[-4:]]
     probes = np.concatenate([far, heavy, np.linspace(0, work.n - 1, _N_PROBES - 8, dtype=int)])
