@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import check_scoring, log_loss, make_scorer
+from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 
 from klr_fast._checks import is_dask
@@ -22,6 +22,20 @@ from klr_fast._estimators.training import kernel_and_rows
 from klr_fast._search.folds import Folds, Split
 from klr_fast._search.grid import Grid
 from klr_fast._search.start import typical_C, typical_gamma
+from klr_fast._typing import Array
+
+
+def _neg_log_loss(model: Any, X: Any, y: Array, sample_weight: Array | None = None) -> float:
+    """As scikit-learn's scorer, but a fold may lack a class, and the labels are not checked anew
+    in every cell, which would take a fifteenth of a search."""
+    proba = model.predict_proba(X)
+    own, eps = (
+        proba[np.arange(len(y)), np.searchsorted(model.classes_, y)],
+        np.finfo(proba.dtype).eps,
+    )
+    return float(
+        np.average(np.log(own.clip(eps, 1 - eps), dtype=np.float64), weights=sample_weight)
+    )
 
 
 def _as_list(values: Any, name: str) -> list[Any] | None:
@@ -108,11 +122,7 @@ class Search(KernelModel):
         if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
             raise TypeError(f"scoring must be one name or one function; got {self.scoring!r}.")
         if is_classifier(self) and self.scoring in (None, "neg_log_loss"):
-            # Told the labels, log-loss copes with a fold that lacks a class.
-            labels = np.unique(table.y)
-            return make_scorer(
-                log_loss, response_method="predict_proba", greater_is_better=False, labels=labels
-            )
+            return _neg_log_loss
         return check_scoring(plain, "r2" if self.scoring is None else self.scoring)
 
     def _penalties(self) -> list[float] | None:
