@@ -29,13 +29,10 @@ def _neg_log_loss(model: Any, X: Any, y: Array, sample_weight: Array | None = No
     """As scikit-learn's scorer, but a fold may lack a class, and the labels are not checked anew
     in every cell, which would take a fifteenth of a search."""
     proba = model.predict_proba(X)
-    own, eps = (
-        proba[np.arange(len(y)), np.searchsorted(model.classes_, y)],
-        np.finfo(proba.dtype).eps,
-    )
-    return float(
-        np.average(np.log(own.clip(eps, 1 - eps), dtype=np.float64), weights=sample_weight)
-    )
+    own = proba[np.arange(len(y)), np.searchsorted(model.classes_, y)]
+    eps = np.finfo(proba.dtype).eps
+    logs = np.log(own.clip(eps, 1 - eps), dtype=np.float64)
+    return float(np.average(logs, weights=sample_weight))
 
 
 def _as_list(values: Any, name: str) -> list[Any] | None:
