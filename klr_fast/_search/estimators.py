@@ -102,7 +102,7 @@ class Search(KernelModel):
         # One seed for every fit, so that cells differ by their parameters alone.
         settings = plain._settings(plain._blank()._problems(table)[0][1], table)
         plain.random_state = settings.seed
-        splits, scorer = self._splits(table, groups), self._scorer(plain, table)
+        splits, scorer = self._splits(table, groups), self._scorer(plain)
         return Folds(plain, self._penalty, table, splits, settings, scorer, weight is not None)
 
     def _splits(self, table: LocalTable, groups: Any) -> list[Split]:
@@ -115,7 +115,7 @@ class Search(KernelModel):
             raise ValueError("cv gave a training or test set that has no rows with weight.")
         return splits
 
-    def _scorer(self, plain: KernelModel, table: LocalTable) -> Callable[..., float]:
+    def _scorer(self, plain: KernelModel) -> Callable[..., float]:
         if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
             raise TypeError(f"scoring must be one name or one function; got {self.scoring!r}.")
         if is_classifier(self) and self.scoring in (None, "neg_log_loss"):

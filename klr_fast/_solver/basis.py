@@ -70,6 +70,10 @@ class Basis:
     def update_scores(self, loss: Loss, coef: Array) -> None:
         self.rows = self.rows.map(blocks.with_scores, loss, self._with_intercept(coef))
 
+    def values(self, W: Array) -> Array:
+        """Return the values on the rows of the functions with coefficients W."""
+        return np.hstack(list(self.rows.each(blocks.values, self.to_panels(W))))
+
     def project(self, U: Array) -> Array:
         """Return the coefficients of the functions U @ K in this basis."""
         return self.from_panels(self.rows.sum(blocks.project, U))
@@ -199,7 +203,7 @@ class GrowingBasis(Basis):
         Returns the squared norm of that part, and the values of the new functions.
         """
         Z = self.project(U)
-        R = UK - np.hstack(list(self.rows.each(blocks.values, self.to_panels(Z))))
+        R = UK - self.values(Z)
         gram = U @ R.T
         # For unit rows of U, errors in `gram` are about those of the kernel's values.
         lengths = np.sqrt(np.einsum("ci,ci->c", U, U, dtype=FLOAT64)) + 1e-150

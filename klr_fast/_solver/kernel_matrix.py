@@ -33,7 +33,7 @@ def _pieces(n: int, most: float) -> Iterator[tuple[slice, slice]]:
 
 
 class KernelMatrix:
-    """K(X, X) as bands K[:stop, start:stop] of its upper half, stored while `n_bytes` last.
+    """K(X, X) as rectangular pieces of its upper half, stored while `n_bytes` last.
 
     `distances` is the same matrix before the kernel's formula, if several gammas share one.
     """

@@ -14,7 +14,6 @@ import numpy as np
 
 from klr_fast import _primitives as primitives
 from klr_fast._slicing import CALL_WORK, spans
-from klr_fast._solver import block as blocks
 from klr_fast._solver import pacing, pivots
 from klr_fast._solver.basis import GrowingBasis
 from klr_fast._solver.block import Block
@@ -90,7 +89,8 @@ class RidgeGrid:
         self.sizes = np.zeros(len(self.Cs), int)
         while not basis.complete and self._bytes(basis.size + pivots.BATCH) <= memory:
             basis.add_pivots(basis.size + pivots.BATCH, None)
-            costs = np.array([self._cost(C.max()) for C in self.Cs])
+            unexplained = basis.rows.sum(_unexplained)
+            costs = np.array([self._cost(C.max() * unexplained) for C in self.Cs])
             self.sizes[costs < best], gain = 1 + basis.size, np.maximum(best - costs, 0).sum()
             best = np.minimum(best, costs)
             # The next batch costs a product with the basis, and another for each fold's Hessian.
@@ -104,10 +104,9 @@ class RidgeGrid:
         # The pivots' own factor with three copies, and each fold's Hessian with one.
         return panels + factors + 8 * r**2 * (4 + 2 * len(self.weights))
 
-    def _cost(self, C: float) -> float:
-        """Multiply-adds to solve for one penalty with the present pivots."""
+    def _cost(self, stiffness: float) -> float:
+        """Multiply-adds to solve for one penalty that leaves this curvature outside the pivots."""
         n, r, (k, n_folds, _) = self.work.n, self.basis.size, self.targets.shape
-        stiffness = C * self.basis.rows.sum(_unexplained)
         digits = -np.log(max(self.settings.tol, 1e-15))
         n_steps = pacing.passes_needed(pacing.spread_of(stiffness, r), digits)
         solves = k * n_folds * (n**2 + 2 * n * r + primitives.READ_COST * r**2)
@@ -137,7 +136,7 @@ class RidgeGrid:
         primitives.substitute(factors, head, transposed=False)
         primitives.substitute(factors, head, transposed=True)
         w[:, :size], w[:, size:] = head, 0
-        return w, np.hstack(list(basis.rows.each(blocks.values, w[:, 1:]))) + w[:, :1]
+        return w, basis.values(w[:, 1:]) + w[:, :1]
 
     def solve(self, number: int) -> Passes[list[tuple[Solution, Array, int]] | None]:
         """Return each fold's solution, scores and steps for one penalty, or None if that fails."""
