@@ -1,5 +1,6 @@
 # exp and log without branches or calls, so that the loops around them vectorise.
 
+from libc.math cimport fma, fmaf
 from libc.stdint cimport uint32_t, uint64_t
 
 cdef union DoubleBits:
@@ -11,68 +12,76 @@ cdef union FloatBits:
     uint32_t bits
 
 cdef enum:
-    N_POWERS = 2048
+    POWER_BITS = 11
+    N_POWERS = 1 << POWER_BITS
 
-cdef double POWERS[N_POWERS]
-POWERS[:] = [2.0 ** (i / <double>N_POWERS) for i in range(N_POWERS)]
+# The bits of 2^(i / N_POWERS), less i at the top of the mantissa. Adding a whole n there, whose low
+# bits are i, restores them and carries the rest of n into the exponent.
+cdef uint64_t POWERS[N_POWERS]
+POWERS[:] = [
+    0x3FF0000000000000 + round((2.0 ** (i / <double>N_POWERS) - 1 - i / <double>N_POWERS) * 2.0**52)
+    for i in range(N_POWERS)
+]
 
 
 cdef inline double decay_by_table(double x) noexcept nogil:
     """exp(x) as 2^(n / N_POWERS) times a cubic. With two lanes, a lookup beats eight terms."""
-    cdef DoubleBits shifted, result
+    cdef DoubleBits shifted, power
     shifted.value = x * (N_POWERS * 1.4426950408889634) + 6755399441055744.0
     cdef double n = shifted.value - 6755399441055744.0
     cdef double r = x - n * (0.6931471803691238 / N_POWERS)
     r -= n * (1.9082149292705877e-10 / N_POWERS)
-    cdef double power = POWERS[shifted.bits & (N_POWERS - 1)]
-    result.value = power + power * (r + r * r * (0.5 + r * (1.0 / 6)))
-    result.bits += (shifted.bits // N_POWERS) << 52
-    return result.value
+    power.bits = POWERS[shifted.bits & (N_POWERS - 1)] + (shifted.bits << (52 - POWER_BITS))
+    return power.value * ((1.0 + r) + r * r * (0.5 + r * (1.0 / 6)))
 
 
-cdef inline real decay(real x, real cutoff) noexcept nogil:
-    """exp(x) for x <= 0, and 0 below `cutoff`, which must keep the result a normal number.
+cdef inline real decay(real x, real rate, real cutoff) noexcept nogil:
+    """exp(-rate x) for x, rate >= 0, and 0 where that exponent is below `cutoff`, which must keep
+    the result a normal number.
 
-    Writes x = n log 2 + r with |r| <= log(2) / 2. Adding 1.5 * 2^(mantissa bits) rounds n into the
-    low bits of a float, from where a shift makes it an exponent. The polynomials interpolate
-    (exp(r) - 1 - r) / r^2 at Chebyshev points; their errors are 8e-9 and 2e-17. Odd and even
-    terms run side by side, since one long chain would leave the processor waiting.
+    Writes it as 2^(n + r) with |r| <= 1/2. Adding 1.5 * 2^(mantissa bits) rounds n into the low
+    bits of a float, from where a shift makes it an exponent. The polynomials interpolate 2^r, less
+    its first two terms, at Chebyshev points; their errors are 8e-9 and 2e-17. Odd and even terms
+    run side by side, since one chain would leave the processor waiting.
     """
-    cdef real n, r, q, odd, even
+    cdef real slope = <real>(-1.4426950408889634 * rate), n, r, q, odd, even
     cdef FloatBits shifted32, result32
     cdef DoubleBits shifted64, result64
     if real is float:
-        shifted32.value = x * <float>1.4426950408889634 + <float>12582912.0
+        shifted32.value = x * slope + <float>12582912.0
         n = shifted32.value - <float>12582912.0
-        r = x - n * <float>0.693359375
-        r = r + n * <float>2.1219444005469057e-4
+        if VECTOR_BYTES == 16:  # without fused operations, log 2 is taken off in two exact parts
+            r = (-rate * x - n * <float>0.693359375) + n * <float>2.1219444005469057e-4
+            r *= <float>1.4426950408889634
+        else:
+            r = fmaf(x, slope, -n)
         q = r * r
-        odd = <float>0.008363179052722578 * q + <float>0.16666576989698775
-        even = <float>0.0013926183587713494 * q + <float>0.041666554617204574
-        even = even * q + <float>0.5
-        result32.value = ((odd * r + even) * q + r) + <float>1.0
+        even = <float>0.00015444892235315298 * q + <float>0.009618103242679848
+        odd = <float>0.0013381312102616258 * q + <float>0.05550381001841134
+        even = even * q + <float>0.2402265069591007
+        odd = odd * q + <float>0.6931471805599453
+        result32.value = (even * r + odd) * r + <float>1.0
         result32.bits += shifted32.bits << 23
-        return <float>0.0 if x < cutoff else result32.value
+        return <float>0.0 if x > -cutoff / rate else result32.value
     else:
         if VECTOR_BYTES == 16:
-            r = decay_by_table(x)
-            return 0.0 if x < cutoff else r
-        shifted64.value = x * 1.4426950408889634 + 6755399441055744.0
-        n = shifted64.value - 6755399441055744.0
-        r = x - n * 0.6931471803691238
-        r = r - n * 1.9082149292705877e-10
+            r = decay_by_table(-rate * x)
+            return 0.0 if x > -cutoff / rate else r
+        shifted64.value = x * slope + 6755399441055744.0
+        r = fma(x, slope, 6755399441055744.0 - shifted64.value)
         q = r * r
-        odd = 2.510038549551032e-08 * q + 2.7557268459997064e-06
-        even = 2.7620088445409746e-07 * q + 2.4801521295954376e-05
-        odd = odd * q + 0.00019841269863053618
-        even = even * q + 0.0013888888917213717
-        odd = odd * q + 0.008333333333330062
-        even = even * q + 0.04166666666662413
-        odd = odd * q + 0.16666666666666669
-        even = even * q + 0.5000000000000001
-        result64.value = ((odd * r + even) * q + r) + 1.0
+        odd = 4.454105125293416e-10 * q + 1.0178067259946989e-07
+        even = 7.0709810833657675e-09 * q + 1.3215451619146607e-06
+        odd = odd * q + 1.5252733820805852e-05
+        even = even * q + 0.0001540353042479538
+        odd = odd * q + 0.0013333558146423209
+        even = even * q + 0.009618129107618658
+        odd = odd * q + 0.05550410866482158
+        even = even * q + 0.24022650695910078
+        odd = odd * q + 0.6931471805599453
+        result64.value = (even * r + odd) * r + 1.0
         result64.bits += shifted64.bits << 52
-        return 0.0 if x < cutoff else result64.value
+        return 0.0 if x > -cutoff / rate else result64.value
 
 
 cdef inline double log_one_plus(double x) noexcept nogil:

@@ -127,7 +127,7 @@ cdef void apply_formula(
         memcpy(out, reduced, n * sizeof(real))
     elif spec.formula == EXPONENTIAL:
         for j in range(n):
-            out[j] = decay(-gamma * reduced[j], cutoff)
+            out[j] = decay(reduced[j], gamma, cutoff)
     elif spec.formula == POLYNOMIAL:
         for j in range(n):
             out[j] = 1
@@ -142,5 +142,5 @@ cdef void apply_formula(
         for j in range(n):
             t = root(scale * reduced[j])
             t = t if t < <real>1e3 else <real>1e3  # or an infinite t would give inf * 0
-            t = (<real>1 + t * (linear + t * square)) * decay(-t, cutoff)
+            t = (<real>1 + t * (linear + t * square)) * decay(t, <real>1, cutoff)
             out[j] = t if t < <real>1 else <real>1

@@ -59,15 +59,16 @@ cdef void multiply_tile(
     Py_ssize_t n_rows, Py_ssize_t n_columns,
 ) noexcept nogil:
     """Add one tile's share of U @ K to `left` and of V @ K.T to `right`, where not NULL."""
-    cdef Layout layout = right_layout(k, TILE, sizeof(real))
     cdef real* tile = work
     cdef real* left_sums = tile + TILE * TILE
     cdef real* right_sums = left_sums + k * TILE
     cdef Py_ssize_t n = tiler.n_columns, i, count
     cdef real* part = tile
+    cdef Panel panel
     cdef bint whole = tiler.method in (BLAS, SKIPPING)  # they reuse the columns across the rows
     if whole:
         fill_tile(tiler, rows, m, tile, TILE)
+    memset(left_sums, 0, k * TILE * sizeof(real))
     for i from 0 <= i < m by ROWS:
         count = min(ROWS, m - i)
         if whole:
@@ -77,12 +78,11 @@ cdef void multiply_tile(
         if left != NULL:
             add_left(u + i, n_rows, k, part, TILE, count, n, left_sums, TILE, <size_t>part, 0)
         if right != NULL:
-            add_right(v, layout, k, part, TILE, count, n, right_sums + i * layout.item, layout,
-                      <size_t>part, 0)
+            panel = Panel(part, 0, n, TILE)
+            set_right(v, n_columns, k, Rows(&panel, 1, 0, count), right_sums, False)
+            add_to_totals(right_sums, ROWS, k, count, right + i, n_rows)
     if left != NULL:
-        drain(left_sums, Layout(TILE, 1), k, n, left, n_columns)
-    if right != NULL:
-        drain(right_sums, layout, k, m, right, n_rows)
+        add_to_totals(left_sums, TILE, k, n, left, n_columns)
 
 
 def kernel_products(
@@ -107,15 +107,11 @@ def kernel_products(
     cdef real usual[MOST_SKIPPING]
     cdef Method method = choose_method(&c_spec, X, n // row_parts, m // column_parts, usual)
     cdef Scratch scratch = Scratch(n_parts, tiler_bytes(method, d, sizeof(real)))
-    # A tile, the sums along its two sides, and the columns' share of V.
-    cdef Py_ssize_t n_side = padded(k, sizeof(real)) * TILE
-    cdef Scratch work = Scratch(n_parts, (TILE * TILE + 3 * n_side) * sizeof(real))
+    # A tile, and the sums along its two sides.
+    cdef Scratch work = Scratch(n_parts, (TILE * TILE + k * (TILE + ROWS)) * sizeof(real))
     cdef Tiler tiler
-    cdef real* v
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
         tiler = new_tiler(&c_spec, method, d, usual, <real*>scratch.of(part))
-        memset(<real*>work.of(part) + TILE * TILE, 0, 3 * n_side * sizeof(real))
-        v = <real*>work.of(part) + TILE * TILE + 2 * n_side
         row_part, column_part = part % row_parts, part % column_parts
         first, last_row = share(n, row_part, row_parts), share(n, row_part + 1, row_parts)
         last_column = share(m, column_part + 1, column_parts)
@@ -123,13 +119,12 @@ def kernel_products(
             stop = first + set_rows(&tiler, &X[first, 0], last_row - first)
             for j from share(m, column_part, column_parts) <= j < last_column by TILE:
                 set_columns(&tiler, &Y[j, 0], min(TILE, last_column - j))
-                if has_v:
-                    arrange(&V[0, j], m, k, tiler.n_columns, v, right_layout(k, TILE, sizeof(real)))
                 for i from first <= i < stop by TILE:
                     multiply_tile(
                         &tiler, &X[i, 0], min(TILE, stop - i), k, <real*>work.of(part),
                         &U[0, i] if has_u else NULL, &lefts[row_part, 0, j] if has_u else NULL,
-                        v, &rights[column_part, 0, i] if has_v else NULL, n, m,
+                        &V[0, j] if has_v else NULL, &rights[column_part, 0, i] if has_v else NULL,
+                        n, m,
                     )
             first = stop
     return add_parts(left), add_parts(right)

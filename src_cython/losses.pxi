@@ -20,7 +20,7 @@ cdef inline void logistic(double* z, const double* y, Py_ssize_t m, double* loss
     for i in range(m):
         sign = 2 * y[i] - 1
         margin = sign * z[i]
-        odds = decay(-fabs(margin), cutoff)
+        odds = decay(fabs(margin), 1.0, cutoff)
         loss[i] = log_one_plus(odds) - (margin if margin < 0 else 0)
         z[i] = sign * (1 if margin < 0 else odds) / (1 + odds)
 
@@ -40,10 +40,10 @@ cdef inline void softmax(
         others[i] = 0
     for c in range(k):
         for i in range(m):
-            z[c * ROWS + i] = decay(z[c * ROWS + i] - top[i], cutoff) * (1 - y[c * ld + i])
+            z[c * ROWS + i] = decay(top[i] - z[c * ROWS + i], 1.0, cutoff) * (1 - y[c * ld + i])
             others[i] += z[c * ROWS + i]
     for i in range(m):
-        mine = decay(own[i] - top[i], cutoff)
+        mine = decay(top[i] - own[i], 1.0, cutoff)
         inverse[i] = 1 / (mine + others[i])
         loss[i] = log_one_plus(others[i] + (mine - 1)) + (top[i] - own[i])
     for c in range(k):

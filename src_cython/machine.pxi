@@ -30,10 +30,18 @@ cdef extern from *:
 
     #if defined(__GNUC__) || defined(__clang__)
     #define KLR_PREFETCH(address) __builtin_prefetch((const void*)(address))
+    #define KLR_VOID_MERGED __attribute__((always_inline)) void
+    #define KLR_VOID_APART __attribute__((noinline)) void
     #else
     #define KLR_PREFETCH(address) ((void)(address))
+    #define KLR_VOID_MERGED void
+    #define KLR_VOID_APART __declspec(noinline) void
     #endif
     """
+    # Return types that say where a function goes. One that works on its caller's registers must
+    # be inlined, and one that needs all registers must not.
+    ctypedef void void_merged "KLR_VOID_MERGED"
+    ctypedef void void_apart "KLR_VOID_APART"
     void prefetch "KLR_PREFETCH" (size_t address) noexcept nogil
     enum:
         KLR_OPENMP

@@ -18,8 +18,6 @@ ctypedef struct Rows5:
     char size[5]
 ctypedef struct Rows6:
     char size[6]
-ctypedef struct Rows8:
-    char size[8]
 
 ctypedef fused Height:
     Rows1
@@ -28,13 +26,12 @@ ctypedef fused Height:
     Rows4
     Rows5
     Rows6
-    Rows8
 
 cdef enum:
     # With narrower vectors BLAS wins, since it picks its own instruction set.
     OWN_LOOPS = VECTOR_BYTES >= 32
-    # Terms that are summed in registers. Longer sums would lose digits in float32.
-    DEPTH = 64
+    # Scores whose sums with four rows fit in the registers.
+    MOST_DOTTED = 3 + 3 * (VECTOR_BYTES // 64)
     STRIP_LINES = STRIP_BYTES // CACHE_LINE
 
 cdef struct Ahead:
@@ -119,89 +116,148 @@ cdef void add_left(
         gemm(False, k, n - j, m, u, ld_u, tile + j, ld, <real>1, out + j, ld_out)
 
 
-cdef struct Layout:
-    # Entry (c, i) of a matrix with a row for each score is at c * score + i * item.
-    Py_ssize_t score
-    Py_ssize_t item
+cdef struct Panel:
+    # Columns `start` to `start + width` of a matrix, with `ld` items between rows.
+    const void* data
+    Py_ssize_t start
+    Py_ssize_t width
+    Py_ssize_t ld
+
+cdef struct Rows:
+    # At most ROWS rows of panels that stand side by side.
+    const Panel* panels
+    Py_ssize_t n_panels
+    Py_ssize_t first
+    Py_ssize_t n_rows
 
 
-cdef inline Py_ssize_t padded(Py_ssize_t k, Py_ssize_t itemsize) noexcept nogil:
-    """k in whole vectors, or just k if the scores would fill at most half of one."""
-    cdef Py_ssize_t lanes = VECTOR_BYTES // itemsize
-    return (k + lanes - 1) // lanes * lanes if across_scores(k, itemsize) else k
-
-
-cdef inline bint across_scores(Py_ssize_t k, Py_ssize_t itemsize) noexcept nogil:
-    return OWN_LOOPS and 2 * k * itemsize > VECTOR_BYTES
-
-
-cdef inline Layout right_layout(Py_ssize_t k, Py_ssize_t n, Py_ssize_t itemsize) noexcept nogil:
-    """How `add_right` wants its k x n operands, which take padded(k) * n items."""
-    return Layout(1, padded(k, itemsize)) if across_scores(k, itemsize) else Layout(n, 1)
-
-
-cdef void arrange(
-    const real* v, Py_ssize_t ld, Py_ssize_t k, Py_ssize_t n, real* out, Layout layout,
+cdef inline void_merged add_products(
+    Height* _, const real* x, const real* v, Py_ssize_t ld_v, real* sums,
 ) noexcept nogil:
-    """Copy v (k x n) into a layout whose padding is zero already."""
-    cdef Py_ssize_t c, j
-    for c in range(k):
-        for j in range(n):
-            out[c * layout.score + j * layout.item] = v[c * ld + j]
+    cdef Py_ssize_t lanes = VECTOR_BYTES // sizeof(real), c, j
+    for c in range(<Py_ssize_t>sizeof(Height)):
+        for j in range(lanes):
+            sums[4 * c * lanes + j] += v[c * ld_v + j] * x[j]
+            sums[(4 * c + 1) * lanes + j] += v[c * ld_v + j] * x[lanes + j]
+            sums[(4 * c + 2) * lanes + j] += v[c * ld_v + j] * x[2 * lanes + j]
+            sums[(4 * c + 3) * lanes + j] += v[c * ld_v + j] * x[3 * lanes + j]
 
 
-cdef void right_strip(
-    Height* height, bint double_width, Py_ssize_t depth, const real* tile, Py_ssize_t ld,
-    const real* v, real* out, Py_ssize_t ld_scores, Ahead* ahead,
+cdef void_apart dot_rows(
+    Height* _, const real* v, Py_ssize_t ld_v, const Rows* L, const real* ramp, real* out,
+    size_t hop, size_t n_hops,
 ) noexcept nogil:
-    cdef Py_ssize_t lanes = VECTOR_BYTES // sizeof(real)
-    if double_width:
-        accumulate(height, 2 * lanes, 1, depth, tile, ld, v, ld_scores, out, ld_scores, ahead)
-    else:
-        accumulate(height, lanes, 1, depth, tile, ld, v, ld_scores, out, ld_scores, ahead)
+    """Write v @ L.T for `height` rows of v, each entry as a vector of partial sums.
 
-
-cdef void add_right(
-    const real* v, Layout of_v, Py_ssize_t k, const real* tile, Py_ssize_t ld,
-    Py_ssize_t m, Py_ssize_t n, real* out, Layout of_out, size_t wanted, size_t n_wanted,
-) noexcept nogil:
-    """out (k x m) += v (k x n) @ tile.T. If `across_scores`, fetch as `add_left` does."""
-    if across_scores(k, sizeof(real)):
-        right_across_scores(v, of_v.item, tile, ld, m, n, out, wanted, n_wanted)
-    elif k == 1:
-        gemv(True, m, n, tile, ld, v, out)
-    else:
-        gemm(True, k, m, n, v, of_v.score, tile, ld, <real>1, out, of_out.score)
-
-
-cdef void right_across_scores(
-    const real* v, Py_ssize_t scores, const real* tile, Py_ssize_t ld, Py_ssize_t m, Py_ssize_t n,
-    real* out, size_t wanted, size_t n_wanted,
-) noexcept nogil:
-    # Eight rows of two vectors need the 32 registers of AVX-512.
-    cdef Py_ssize_t lanes = VECTOR_BYTES // sizeof(real), width = VECTOR_BYTES // 32 * lanes
-    cdef Py_ssize_t start, depth, c, i
-    cdef Ahead ahead = plan_ahead(wanted, n_wanted, m // 8 * n * ((scores + width - 1) // width))
-    cdef bint two
+    Panels narrower than a vector are left out. `ramp` is a vector of zeros and one of ones. Each
+    step fetches two addresses of the next rows, `hop` apart, going on from `n_hops` a step.
+    """
+    cdef real sums[4 * 6 * 16]  # of the widest vectors
+    cdef real x[4 * 16]
+    cdef Py_ssize_t height = sizeof(Height), lanes = VECTOR_BYTES // sizeof(real)
+    cdef Py_ssize_t row, p, ld, t, i, c, j, ld_out = (L.n_rows + 3) // 4 * 4 * lanes
+    cdef size_t address, width
+    cdef const real* starts[4]
+    cdef const real* tile
     cdef const real* b
-    for start from (n - 1) // DEPTH * DEPTH >= start >= 0 by DEPTH:
-        depth = min(DEPTH, n - start)
-        for c from 0 <= c < scores by width:
-            two, b = min(width, scores - c) > lanes, v + start * scores + c
-            for i from 0 <= i < m - 7 by 8:
-                right_strip(<Rows8*>NULL, two, depth, tile + i * ld + start, ld, b,
-                            out + i * scores + c, scores, &ahead)
-            for i in range(m - m % 8, m):
-                right_strip(<Rows1*>NULL, two, depth, tile + i * ld + start, ld, b,
-                            out + i * scores + c, scores, &ahead)
+    for row from 0 <= row < L.n_rows by 4:
+        for c in range(height):
+            for j in range(4 * lanes):
+                sums[4 * c * lanes + j] = 0
+        for p in range(L.n_panels - 1, -1, -1):
+            width, ld, b = L.panels[p].width, L.panels[p].ld, v + L.panels[p].start
+            if width < <size_t>lanes:
+                continue
+            tile = <const real*>L.panels[p].data + L.first * ld
+            address = <size_t>tile + ROWS * ld * sizeof(real)
+            address += width // lanes * (n_hops + row // 2) * hop
+            for i in range(4):
+                starts[i] = tile + min(row + i, L.n_rows - 1) * ld
+            if width % lanes:  # the last vector overlaps the one before
+                t = width - lanes
+                for i in range(4):
+                    for j in range(lanes):
+                        x[i * lanes + j] = starts[i][t + j] * ramp[width % lanes + j]
+                add_products(_, x, b + t, ld_v, sums)
+            for t in range(<Py_ssize_t>(width // lanes)):
+                prefetch(address)
+                prefetch(address + hop)
+                address += 2 * hop
+                for i in range(4):
+                    for j in range(lanes):
+                        x[i * lanes + j] = starts[i][t * lanes + j]
+                add_products(_, x, b + t * lanes, ld_v, sums)
+        for c in range(height):
+            for j in range(4 * lanes):
+                out[c * ld_out + row * lanes + j] = sums[4 * c * lanes + j]
 
 
-cdef inline void drain(
-    real* partial, Layout layout, Py_ssize_t k, Py_ssize_t n, double* total, Py_ssize_t ld_total,
+cdef inline void add_pairs(const real* items, Py_ssize_t n, real* out) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(n):
+        out[j] = items[2 * j] + items[2 * j + 1]
+
+
+cdef inline void sum_vectors(real* vectors, Py_ssize_t k, Py_ssize_t m, real* out) noexcept nogil:
+    """Sum each of the vectors that `dot_rows` wrote. Half as much room again must follow them."""
+    cdef Py_ssize_t lanes = VECTOR_BYTES // sizeof(real), n_rows = (m + 3) // 4 * 4, c
+    cdef real* halves = vectors + k * n_rows * lanes
+    while lanes > 2:
+        lanes //= 2
+        add_pairs(vectors, k * n_rows * lanes, halves)
+        vectors, halves = halves, vectors
+    for c in range(k):
+        add_pairs(vectors + 2 * c * n_rows, m, out + c * ROWS)
+
+
+cdef void set_right(
+    const real* v, Py_ssize_t ld_v, Py_ssize_t k, Rows L, real* out, bint fetch,
 ) noexcept nogil:
-    """Move partial sums (k x n) into float64 totals, so that float32 errors do not pile up."""
+    """out (k x ROWS) = v @ L.T, and perhaps `fetch` the first half of the next ROWS rows."""
+    cdef char memory[9 * ROWS * 64 + CACHE_LINE]  # six scores of the widest vectors, and half that
+    cdef real* partial = <real*>(memory + (CACHE_LINE - <size_t>memory % CACHE_LINE))
+    cdef real ramp[2 * 16]
+    cdef Py_ssize_t n_groups = OWN_LOOPS * ((k - 1) // MOST_DOTTED + 1), c = 0, group, height, j
+    cdef size_t hop = fetch * VECTOR_BYTES // max(1, n_groups), n_hops
+    cdef const real* b
+    cdef Panel panel
+    for j in range(<Py_ssize_t>(VECTOR_BYTES // sizeof(real))):
+        ramp[j], ramp[j + VECTOR_BYTES // sizeof(real)] = 0, 1
+    for group in range(n_groups):
+        height, b, n_hops = (k + group) // n_groups, v + c * ld_v, group * ROWS // 2
+        if height == 1:
+            dot_rows(<Rows1*>NULL, b, ld_v, &L, ramp, partial, hop, n_hops)
+        elif height == 2:
+            dot_rows(<Rows2*>NULL, b, ld_v, &L, ramp, partial, hop, n_hops)
+        elif height == 3:
+            dot_rows(<Rows3*>NULL, b, ld_v, &L, ramp, partial, hop, n_hops)
+        elif height == 4:
+            dot_rows(<Rows4*>NULL, b, ld_v, &L, ramp, partial, hop, n_hops)
+        elif height == 5:
+            dot_rows(<Rows5*>NULL, b, ld_v, &L, ramp, partial, hop, n_hops)
+        else:
+            dot_rows(<Rows6*>NULL, b, ld_v, &L, ramp, partial, hop, n_hops)
+        sum_vectors(partial, height, L.n_rows, out + c * ROWS)
+        c += height
+    if not OWN_LOOPS:
+        memset(out, 0, k * ROWS * sizeof(real))
+    for j in range(L.n_panels - 1, -1, -1):
+        panel = L.panels[j]
+        if not OWN_LOOPS or panel.width * sizeof(real) < VECTOR_BYTES:
+            b = <const real*>panel.data + L.first * panel.ld
+            if k == 1:
+                gemv(True, L.n_rows, panel.width, b, panel.ld, v + panel.start, out)
+            else:
+                gemm(True, k, L.n_rows, panel.width, v + panel.start, ld_v, b, panel.ld,
+                     <real>1, out, ROWS)
+
+
+cdef inline void add_to_totals(
+    const real* partial, Py_ssize_t ld, Py_ssize_t k, Py_ssize_t n,
+    double* total, Py_ssize_t ld_total,
+) noexcept nogil:
+    """Add partial sums (k x n) to float64 totals, so that float32 errors do not pile up."""
     cdef Py_ssize_t c, j
     for c in range(k):
         for j in range(n):
-            total[c * ld_total + j] += partial[c * layout.score + j * layout.item]
-            partial[c * layout.score + j * layout.item] = 0
+            total[c * ld_total + j] += partial[c * ld + j]

@@ -5,11 +5,6 @@ from cython.parallel cimport prange
 
 import numpy as np
 
-cdef struct Panel:
-    const void* data
-    Py_ssize_t start
-    Py_ssize_t width
-
 
 cdef class Panels:
     """Pointers into the panels, which the caller keeps alive."""
@@ -28,7 +23,7 @@ cdef Panels read_panels(panels, const real[:, ::1] first):
     for panel in panels:
         view = panel
         if view.shape[1] > 0:
-            L.items[L.count] = Panel(NULL, L.width, view.shape[1])
+            L.items[L.count] = Panel(NULL, L.width, view.shape[1], view.shape[1])
             if L.n_rows:
                 L.items[L.count].data = &view[0, 0]
             L.count += 1
@@ -36,46 +31,28 @@ cdef Panels read_panels(panels, const real[:, ::1] first):
     return L
 
 
-cdef inline void rows_right(
-    Panels L, Py_ssize_t i, Py_ssize_t m, const real* v, Py_ssize_t k, real* out, bint alone,
-) noexcept nogil:
-    """out (k x ROWS) += v (k x r) @ L[i:i + m].T, both in `right_layout`.
-
-    It fetches the first half of the next rows, or all if it is `alone` in the sweep.
-    """
-    cdef Layout of_v = right_layout(k, L.width, sizeof(real))
-    cdef Py_ssize_t p, width, n_bytes
-    cdef const real* tile
-    for p in range(L.count - 1, -1, -1):
-        width = L.items[p].width
-        tile, n_bytes = <const real*>L.items[p].data + i * width, m * width * sizeof(real)
-        add_right(v + L.items[p].start * of_v.item, of_v, k, tile, width, m, width,
-                  out, right_layout(k, ROWS, sizeof(real)),
-                  <size_t>tile + n_bytes, n_bytes if alone else n_bytes // 2)
-
-
 cdef inline void rows_left(
     Panels L, Py_ssize_t i, Py_ssize_t m, const real* u, Py_ssize_t ld_u, Py_ssize_t k, real* out,
     bint alone,
 ) noexcept nogil:
-    """out (k x r) += u (k x m) @ L[i:i + m]. It fetches what `rows_right` has left."""
+    """out (k x r) += u (k x m) @ L[i:i + m]. It fetches the second half of the next rows, or
+    all if it is `alone` in the sweep."""
     cdef Py_ssize_t p, width, n_bytes, n_left
     cdef const real* tile
     for p in range(L.count):
         width = L.items[p].width
         tile, n_bytes = <const real*>L.items[p].data + i * width, m * width * sizeof(real)
-        n_left = n_bytes if alone or not across_scores(k, sizeof(real)) else n_bytes // 2
+        n_left = n_bytes if alone else n_bytes // 2
         add_left(u, ld_u, k, tile, width, m, width, out + L.items[p].start, L.width,
                  <size_t>tile + 2 * n_bytes - n_left, n_left)
 
 
-cdef Scratch arranged(const real[:, ::1] V):
-    """Return V in `right_layout`."""
-    cdef Py_ssize_t k = V.shape[0], r = V.shape[1], size = sizeof(real)
-    cdef Scratch out = Scratch(1, padded(k, size) * r * size)
-    memset(out.of(0), 0, padded(k, size) * r * size)
-    if r:
-        arrange(&V[0, 0], r, k, r, <real*>out.of(0), right_layout(k, r, size))
+cdef Scratch on_cache_lines(const real[:, ::1] V):
+    """Copy each row of V to a part of its own, since a load that straddles two lines is slow."""
+    cdef Scratch out = Scratch(V.shape[0], V.shape[1] * sizeof(real))
+    cdef int c
+    for c in range(V.shape[0] if V.shape[1] else 0):
+        memcpy(out.of(c), &V[c, 0], V.shape[1] * sizeof(real))
     return out
 
 
@@ -92,24 +69,25 @@ def products(
     left, right = np.zeros((n_parts, k, r * has_u)), np.zeros((k, n * has_v))
     cdef double[:, :, ::1] lefts = left
     cdef double[:, ::1] rights = right
-    cdef Py_ssize_t n_right = padded(k, sizeof(real)) * ROWS
+    cdef Py_ssize_t n_right = k * ROWS
     cdef Scratch scratch = Scratch(n_parts, (n_right + k * r) * sizeof(real))
-    cdef Scratch v = arranged(V) if has_v else scratch
+    cdef Scratch v = on_cache_lines(V) if has_v else scratch
     cdef real* sums
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
         sums = <real*>scratch.of(part)
-        memset(sums, 0, (n_right + k * r) * sizeof(real))
         last = share(n, part + 1, n_parts)
         for start from share(n, part, n_parts) <= start < last by TILE:
+            memset(sums + n_right, 0, has_u * k * r * sizeof(real))
             for i from start <= i < min(last, start + TILE) by ROWS:
                 m = min(ROWS, last - i)
                 if has_v and r:
-                    rows_right(L, i, m, <real*>v.of(0), k, sums, not has_u)
-                    drain(sums, right_layout(k, ROWS, sizeof(real)), k, m, &rights[0, i], n)
+                    set_right(<real*>v.of(0), v.stride // sizeof(real), k,
+                              Rows(L.items, L.count, i, m), sums, True)
+                    add_to_totals(sums, ROWS, k, m, &rights[0, i], n)
                 if has_u and r:
                     rows_left(L, i, m, &U[0, i], n, k, sums + n_right, not has_v)
             if has_u and r:
-                drain(sums + n_right, Layout(r, 1), k, r, &lefts[part, 0, 0], r)
+                add_to_totals(sums + n_right, r, k, r, &lefts[part, 0, 0], r)
     return add_parts(left), right
 
 
@@ -128,9 +106,9 @@ def loss_gradient(
     pull, total = np.zeros((n_parts, k, 1 + r)), np.empty((n_parts, 2))
     cdef double[:, :, ::1] pulls = pull
     cdef double[:, ::1] totals = total
-    cdef Py_ssize_t n_right = padded(k, sizeof(real)) * ROWS
-    cdef Layout layout = right_layout(k, ROWS, sizeof(real))
-    cdef Scratch w = arranged(W), narrow = Scratch(n_parts, (n_right + k * r) * sizeof(real))
+    cdef Py_ssize_t n_right = k * ROWS
+    cdef Scratch w = on_cache_lines(W)
+    cdef Scratch narrow = Scratch(n_parts, (n_right + k * r) * sizeof(real))
     cdef Scratch wide = Scratch(n_parts, (2 * k + 2) * ROWS * sizeof(double))
     cdef real* tile
     cdef double* z
@@ -138,22 +116,22 @@ def loss_gradient(
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
         tile, z = <real*>narrow.of(part), <double*>wide.of(part)
         sums = z + k * ROWS  # by lane: the residuals of each score, the loss, the hits
-        memset(tile + n_right, 0, k * r * sizeof(real))
         memset(sums, 0, (k + 2) * ROWS * sizeof(double))
         last = share(n, part + 1, n_parts)
         for start from share(n, part, n_parts) <= start < last by TILE:
+            memset(tile + n_right, 0, k * r * sizeof(real))
             for i from start <= i < min(last, start + TILE) by ROWS:
                 m = min(ROWS, last - i)
-                memset(tile, 0, n_right * sizeof(real))
-                rows_right(L, i, m, <real*>w.of(0), k, tile, False)
+                set_right(<real*>w.of(0), w.stride // sizeof(real), k,
+                          Rows(L.items, L.count, i, m), tile, True)
                 for c in range(k):
                     for j in range(m):
-                        z[c * ROWS + j] = tile[c * layout.score + j * layout.item] + intercept[c]
+                        z[c * ROWS + j] = tile[c * ROWS + j] + intercept[c]
                 evaluate_loss(kind, z, &targets[0, i], n, &weight[i], k, m, sums + k * ROWS)
                 for c in range(k):
                     weigh(z + c * ROWS, &weight[i], m, tile + c * ROWS, sums + c * ROWS)
                 rows_left(L, i, m, tile, ROWS, k, tile + n_right, False)
-            drain(tile + n_right, Layout(r, 1), k, r, &pulls[part, 0, 0] + 1, 1 + r)
+            add_to_totals(tile + n_right, r, k, r, &pulls[part, 0, 0] + 1, 1 + r)
         for c in range(k):
             pulls[part, c, 0] = sum_lanes(sums + c * ROWS)
         totals[part, 0] = sum_lanes(sums + k * ROWS)

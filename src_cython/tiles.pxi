@@ -103,10 +103,16 @@ cdef inline void expand_distances(
     cdef const real* norms = <const real*>tiler.norms
     cdef real kept = <real>(1.0 / 16 if real is float else 1.0 / 1024)
     cdef int n_unsound = 0
+    cdef uint64_t n_wide = 0
+    cdef DoubleBits flag
     for j in range(n):
         row[j] = (norm + norms[j]) - <real>2 * row[j]
-        n_unsound += not row[j] > kept * (norm + norms[j])
-    j = 0
+        if real is float:
+            n_unsound += not row[j] > kept * (norm + norms[j])
+        else:  # SSE2 cannot count comparisons of doubles, but it can shift the one bit of 2.0
+            flag.value = 0.0 if row[j] > kept * (norm + norms[j]) else 2.0
+            n_wide += flag.bits >> 62
+    n_unsound, j = n_unsound + <int>n_wide, 0
     while n_unsound and j < n:
         if not row[j] > kept * (norm + norms[j]):
             row[j] = reduce_pair(<SqEuclidean>NULL, x, <const real*>tiler.columns + j * d, d)

@@ -20,6 +20,8 @@ from klr_fast._typing import Array, Matrix
 # The least unexplained share that may become a pivot, by item size: well above the rounding
 # error in it, which is about the precision times the root of the rank.
 _FLOOR = {4: 3e-4, 8: 1e-13}
+# The most columns that the primitives hold in registers at a time.
+_STRIP = 64
 
 
 class Basis:
@@ -257,10 +259,13 @@ def _combine_atoms(block: Block, W: Array) -> Array:
 
 
 def _joined(panels: tuple[Array, ...], new: Array, dtype: np.dtype) -> tuple[Array, ...]:
-    """Append columns, merging narrow panels: a sweep pays for each panel."""
-    if panels and panels[-1].shape[1] < 64:
-        return (*panels[:-1], np.concatenate([panels[-1], new], axis=1, dtype=dtype))
-    return (*panels, np.ascontiguousarray(new, dtype))
+    """Append columns. A sweep pays for each panel and each ragged end, so all but the last panel
+    are whole multiples of the widest strip."""
+    if panels and panels[-1].shape[1] % _STRIP:
+        panels, new = panels[:-1], np.concatenate([panels[-1], new], axis=1, dtype=dtype)
+    whole = new.shape[1] - new.shape[1] % _STRIP
+    parts = new[:, :whole], new[:, whole:]
+    return (*panels, *(np.ascontiguousarray(part, dtype) for part in parts if part.shape[1]))
 
 
 def _with_added(block: Block, values: Array, atoms: Array) -> Block:
