@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from klr_fast._typing import Matrix
+from klr_fast._typing import Array, Matrix
 
 #: Entries in a temporary block: 4 MB in float64, which stays in the last-level cache.
 CHUNK_ENTRIES = 2**19
@@ -29,6 +29,11 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
     if len(parts) == 1:
         return parts[0]
     return sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.vstack(parts)
+
+
+def side_by_side(parts: Sequence[Array]) -> Array:
+    """Join arrays along their last axis, without copying a single one."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
 def row_width(X: Matrix) -> float:

@@ -79,7 +79,7 @@ cdef void multiply_tile(
             add_left(u + i, n_rows, k, part, TILE, count, n, left_sums, TILE, <size_t>part, 0)
         if right != NULL:
             panel = Panel(part, 0, n, TILE)
-            set_right(v, n_columns, k, Rows(&panel, 1, 0, count), right_sums, False)
+            set_right(v, TILE, k, Rows(&panel, 1, 0, count), right_sums, False)
             add_to_totals(right_sums, ROWS, k, count, right + i, n_rows)
     if left != NULL:
         add_to_totals(left_sums, TILE, k, n, left, n_columns)
@@ -101,30 +101,38 @@ def kernel_products(
     # Threads split the longer side. Each then has its own sums along the shorter one.
     cdef int row_parts = n_parts if n >= m else 1, column_parts = n_parts // row_parts
     cdef Py_ssize_t first, stop, last_row, last_column
-    left = np.zeros((row_parts, k, m * has_u))
-    right = np.zeros((column_parts, k, n * has_v))
+    left = np.empty((row_parts, k, m * has_u))
+    right = np.empty((column_parts, k, n * has_v))
     cdef double[:, :, ::1] lefts = left, rights = right
     cdef real usual[MOST_SKIPPING]
     cdef Method method = choose_method(&c_spec, X, n // row_parts, m // column_parts, usual)
     cdef Scratch scratch = Scratch(n_parts, tiler_bytes(method, d, sizeof(real)))
-    # A tile, and the sums along its two sides.
-    cdef Scratch work = Scratch(n_parts, (TILE * TILE + k * (TILE + ROWS)) * sizeof(real))
+    # The columns' share of V, a tile, and the sums along its two sides.
+    cdef Scratch work = Scratch(n_parts, (TILE * TILE + k * (2 * TILE + ROWS)) * sizeof(real))
+    cdef real* v
     cdef Tiler tiler
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
         tiler = new_tiler(&c_spec, method, d, usual, <real*>scratch.of(part))
+        v = <real*>work.of(part)
         row_part, column_part = part % row_parts, part % column_parts
         first, last_row = share(n, row_part, row_parts), share(n, row_part + 1, row_parts)
         last_column = share(m, column_part + 1, column_parts)
+        j = share(m, column_part, column_parts)
+        if has_u and j < last_column:
+            clear(&lefts[row_part, 0, j], k, last_column - j, m)
+        if has_v and first < last_row:
+            clear(&rights[column_part, 0, first], k, last_row - first, n)
         while first < last_row:
             stop = first + set_rows(&tiler, &X[first, 0], last_row - first)
             for j from share(m, column_part, column_parts) <= j < last_column by TILE:
                 set_columns(&tiler, &Y[j, 0], min(TILE, last_column - j))
+                if has_v:
+                    copy_rows(&V[0, j], m, k, tiler.n_columns, v, TILE)
                 for i from first <= i < stop by TILE:
                     multiply_tile(
-                        &tiler, &X[i, 0], min(TILE, stop - i), k, <real*>work.of(part),
+                        &tiler, &X[i, 0], min(TILE, stop - i), k, v + k * TILE,
                         &U[0, i] if has_u else NULL, &lefts[row_part, 0, j] if has_u else NULL,
-                        &V[0, j] if has_v else NULL, &rights[column_part, 0, i] if has_v else NULL,
-                        n, m,
+                        v, &rights[column_part, 0, i] if has_v else NULL, n, m,
                     )
             first = stop
     return add_parts(left), add_parts(right)

@@ -60,6 +60,7 @@ cdef enum:
     # between the two products of a sweep.
     ROWS = 32
     CACHE_LINE = 64
+    PAGE = 4096
 
 
 def openmp_version():
@@ -78,13 +79,16 @@ cdef inline Py_ssize_t share(Py_ssize_t n, int part, int n_parts) noexcept nogil
 
 
 cdef class Scratch:
-    """Uninitialised memory for each part of a parallel loop, on cache lines of its own."""
+    """Uninitialised memory for each part of a parallel loop, on cache lines of its own.
+
+    A page lies between the parts, or a core's prefetcher would take lines that another is writing.
+    """
 
     cdef char* memory
     cdef Py_ssize_t stride
 
     def __cinit__(self, int n_parts, Py_ssize_t n_bytes):
-        self.stride = (n_bytes // CACHE_LINE + 1) * CACHE_LINE
+        self.stride = (n_bytes // CACHE_LINE + 1) * CACHE_LINE + PAGE
         self.memory = <char*>malloc(n_parts * self.stride + CACHE_LINE)
         if self.memory == NULL:
             raise MemoryError(f"Cannot allocate {n_parts * self.stride} bytes of scratch space.")

@@ -252,6 +252,28 @@ cdef void set_right(
                      <real>1, out, ROWS)
 
 
+cdef inline Py_ssize_t in_lines(Py_ssize_t n, Py_ssize_t itemsize) noexcept nogil:
+    """Round n items up to whole cache lines."""
+    return (n * itemsize + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE // itemsize
+
+
+cdef inline void copy_rows(
+    const real* v, Py_ssize_t ld_v, Py_ssize_t k, Py_ssize_t n, real* out, Py_ssize_t ld_out,
+) noexcept nogil:
+    """Give a thread its own v for `set_right`. Lines that are shared or straddled load slowly."""
+    cdef Py_ssize_t c
+    for c in range(k):
+        memcpy(out + c * ld_out, v + c * ld_v, n * sizeof(real))
+
+
+cdef inline void clear(double* total, Py_ssize_t k, Py_ssize_t n, Py_ssize_t ld) noexcept nogil:
+    """Zero k x n totals. Adding to np.zeros would fault twice on each fresh page, and the second
+    fault interrupts every other thread."""
+    cdef Py_ssize_t c
+    for c in range(k):
+        memset(total + c * ld, 0, n * sizeof(double))
+
+
 cdef inline void add_to_totals(
     const real* partial, Py_ssize_t ld, Py_ssize_t k, Py_ssize_t n,
     double* total, Py_ssize_t ld_total,

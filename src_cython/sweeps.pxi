@@ -47,15 +47,6 @@ cdef inline void rows_left(
                  <size_t>tile + 2 * n_bytes - n_left, n_left)
 
 
-cdef Scratch on_cache_lines(const real[:, ::1] V):
-    """Copy each row of V to a part of its own, since a load that straddles two lines is slow."""
-    cdef Scratch out = Scratch(V.shape[0], V.shape[1] * sizeof(real))
-    cdef int c
-    for c in range(V.shape[0] if V.shape[1] else 0):
-        memcpy(out.of(c), &V[c, 0], V.shape[1] * sizeof(real))
-    return out
-
-
 def products(
     const real[:, ::1] first, panels, const real[:, ::1] U, const real[:, ::1] V,
     int n_parts, int n_threads,
@@ -66,23 +57,26 @@ def products(
     cdef Py_ssize_t k = U.shape[0] if has_u else V.shape[0], n = L.n_rows, r = L.width
     cdef Py_ssize_t start, last, i, m
     cdef int part
-    left, right = np.zeros((n_parts, k, r * has_u)), np.zeros((k, n * has_v))
+    left, right = np.zeros((n_parts, k, r * has_u)), np.empty((k, n * has_v))
     cdef double[:, :, ::1] lefts = left
     cdef double[:, ::1] rights = right
-    cdef Py_ssize_t n_right = k * ROWS
-    cdef Scratch scratch = Scratch(n_parts, (n_right + k * r) * sizeof(real))
-    cdef Scratch v = on_cache_lines(V) if has_v else scratch
+    cdef Py_ssize_t n_right = k * ROWS, ld_v = in_lines(r, sizeof(real))
+    cdef Scratch scratch = Scratch(n_parts, (k * ld_v + n_right + k * r) * sizeof(real))
+    cdef real* v
     cdef real* sums
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
-        sums = <real*>scratch.of(part)
+        v = <real*>scratch.of(part)
+        sums = v + k * ld_v
+        if has_v and r:
+            copy_rows(&V[0, 0], r, k, r, v, ld_v)
         last = share(n, part + 1, n_parts)
         for start from share(n, part, n_parts) <= start < last by TILE:
             memset(sums + n_right, 0, has_u * k * r * sizeof(real))
             for i from start <= i < min(last, start + TILE) by ROWS:
                 m = min(ROWS, last - i)
-                if has_v and r:
-                    set_right(<real*>v.of(0), v.stride // sizeof(real), k,
-                              Rows(L.items, L.count, i, m), sums, True)
+                if has_v:
+                    clear(&rights[0, i], k, m, n)
+                    set_right(v, ld_v, k, Rows(L.items, L.count, i, m), sums, True)
                     add_to_totals(sums, ROWS, k, m, &rights[0, i], n)
                 if has_u and r:
                     rows_left(L, i, m, &U[0, i], n, k, sums + n_right, not has_v)
@@ -106,15 +100,18 @@ def loss_gradient(
     pull, total = np.zeros((n_parts, k, 1 + r)), np.empty((n_parts, 2))
     cdef double[:, :, ::1] pulls = pull
     cdef double[:, ::1] totals = total
-    cdef Py_ssize_t n_right = k * ROWS
-    cdef Scratch w = on_cache_lines(W)
-    cdef Scratch narrow = Scratch(n_parts, (n_right + k * r) * sizeof(real))
+    cdef Py_ssize_t n_right = k * ROWS, ld_w = in_lines(r, sizeof(real))
+    cdef Scratch narrow = Scratch(n_parts, (k * ld_w + n_right + k * r) * sizeof(real))
     cdef Scratch wide = Scratch(n_parts, (2 * k + 2) * ROWS * sizeof(double))
+    cdef real* w
     cdef real* tile
     cdef double* z
     cdef double* sums
     for part in prange(n_parts, nogil=True, schedule="static", num_threads=n_threads):
-        tile, z = <real*>narrow.of(part), <double*>wide.of(part)
+        w, z = <real*>narrow.of(part), <double*>wide.of(part)
+        tile = w + k * ld_w
+        if r:
+            copy_rows(&W[0, 0], r, k, r, w, ld_w)
         sums = z + k * ROWS  # by lane: the residuals of each score, the loss, the hits
         memset(sums, 0, (k + 2) * ROWS * sizeof(double))
         last = share(n, part + 1, n_parts)
@@ -122,8 +119,7 @@ def loss_gradient(
             memset(tile + n_right, 0, k * r * sizeof(real))
             for i from start <= i < min(last, start + TILE) by ROWS:
                 m = min(ROWS, last - i)
-                set_right(<real*>w.of(0), w.stride // sizeof(real), k,
-                          Rows(L.items, L.count, i, m), tile, True)
+                set_right(w, ld_w, k, Rows(L.items, L.count, i, m), tile, True)
                 for c in range(k):
                     for j in range(m):
                         z[c * ROWS + j] = tile[c * ROWS + j] + intercept[c]

@@ -91,6 +91,11 @@ cdef void multiply_unusual(
         strip += d * width
 
 
+cdef inline real least_sound(real norms, real grace) noexcept nogil:
+    cdef real least = norms * <real>(1.0 / 1024), strict = norms * <real>(1.0 / 16) - grace
+    return strict if real is float and strict > least else least
+
+
 cdef inline void expand_distances(
     const Tiler* tiler, const real* x, real norm, real* row,
 ) noexcept nogil:
@@ -98,23 +103,24 @@ cdef inline void expand_distances(
 
     |x|^2 + |y|^2 - 2 x.y cancels for points that are close and far from the origin. Pairs that
     lose more than 4 bits in float32, or 10 in float64, or overflow, are redone by differences.
+    exp(-gamma D) feels only the absolute error of a small D, and so forgives up to 10 bits there.
     """
     cdef Py_ssize_t d = tiler.n_features, n = tiler.n_columns, j
     cdef const real* norms = <const real*>tiler.norms
-    cdef real kept = <real>(1.0 / 16 if real is float else 1.0 / 1024)
+    cdef real grace = <real>(0.125 / tiler.spec.gamma if tiler.spec.formula == EXPONENTIAL else 0)
     cdef int n_unsound = 0
     cdef uint64_t n_wide = 0
     cdef DoubleBits flag
     for j in range(n):
         row[j] = (norm + norms[j]) - <real>2 * row[j]
         if real is float:
-            n_unsound += not row[j] > kept * (norm + norms[j])
+            n_unsound += not row[j] > least_sound(norm + norms[j], grace)
         else:  # SSE2 cannot count comparisons of doubles, but it can shift the one bit of 2.0
-            flag.value = 0.0 if row[j] > kept * (norm + norms[j]) else 2.0
+            flag.value = 0.0 if row[j] > least_sound(norm + norms[j], grace) else 2.0
             n_wide += flag.bits >> 62
     n_unsound, j = n_unsound + <int>n_wide, 0
     while n_unsound and j < n:
-        if not row[j] > kept * (norm + norms[j]):
+        if not row[j] > least_sound(norm + norms[j], grace):
             row[j] = reduce_pair(<SqEuclidean>NULL, x, <const real*>tiler.columns + j * d, d)
             n_unsound -= 1
         j += 1

@@ -50,6 +50,7 @@ def check_promise(X, y, X_new, C, gamma, weight=None, tols=(1e-6, 1e-12), fit_in
         sizes = value + C * total_weight + np.vdot(abs(coef), K_fit @ abs(coef))
         rounding = np.finfo(float).eps * sizes
         assert value - best.objective <= model.dual_gap_ + rounding
+        assert model.objective_ - best.objective <= model.dual_gap_ + rounding
         assert 0 <= model.dual_gap_ <= max(tol * model.objective_, rounding)
         assert bool(caught) == (model.dual_gap_ > tol * model.objective_)
         assert abs(model.objective_ - value) <= tol * value + rounding
@@ -75,12 +76,26 @@ def test_softmax_on_more_rows_than_pivots(C):
 
 @pytest.mark.parametrize(
     ("n", "d", "C", "factor", "weighted"),
-    [(2100, 20, 10, 1, False), (2200, 8, 100, 5, True), (2050, 30, 0.1, 1, False)],
+    [
+        (2100, 20, 10, 1, False),
+        (2200, 8, 100, 5, True),
+        (2050, 30, 0.1, 1, False),
+        (2100, 10, 100, 1, False),  # its objective needs a recount in float64
+    ],
 )
 def test_enough_rows_for_float32(n, d, C, factor, weighted):
     X, y, X_new = overlapping_classes(n, d, 2)
     weight = np.random.default_rng(1).uniform(0.2, 3, n) if weighted else None
     check_promise(X + 100, y, X_new + 100, C, factor * scale_gamma(X, weight), weight, [1e-6])
+
+
+@pytest.mark.parametrize("seed", [1, 20, 23])
+def test_noisy_labels_under_a_smooth_kernel(seed):
+    """Large coefficients meet small pivots, which in float32 would spoil the outlying new rows."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(6000, 3))
+    y = (X[:, 0] + 2 * rng.normal(size=6000) > 0).astype(int)
+    check_promise(X[:2000], y[:2000], X[2000:], 150, 0.3, tols=[1e-6])
 
 
 @pytest.mark.parametrize("n_classes", [2, 4])

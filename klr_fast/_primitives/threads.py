@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 import joblib
-from threadpoolctl import LibController, ThreadpoolController
+from threadpoolctl import LibController, OpenBLASController, ThreadpoolController
 
 # Multiply-adds that repay waking one more thread: some 20 microseconds' worth.
 _WORK_PER_THREAD = 2_500_000
@@ -67,6 +67,13 @@ def _blas() -> list[LibController]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _limit(library: LibController, n_threads: int) -> None:
+    # threadpoolctl ignores all threads but the one that controls OpenBLAS, and any may call this.
+    OpenBLASController.clear_controlling_thread(force=True)
+    library.set_num_threads(n_threads)
+    OpenBLASController.clear_controlling_thread()
+
+
 @cache
 def _cores() -> int:
     return joblib.cpu_count()
@@ -107,8 +114,8 @@ def own_cores(most_threads: float = math.inf) -> Iterator[None]:
             if not _process.users:
                 # threadpoolctl's own `limit` would add a fifth to the prediction of one row.
                 for library in _blas():
-                    _process.blas_limit.callback(library.set_num_threads, library.num_threads)
-                    library.set_num_threads(1)
+                    _process.blas_limit.callback(_limit, library, library.num_threads)
+                    _limit(library, 1)
             _process.users[me] = most_threads
         yield
     finally:

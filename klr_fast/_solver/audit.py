@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from klr_fast import _primitives as primitives
 from klr_fast._solver.exact import ExactSolver, NeedsFloat64
 from klr_fast._solver.problem import Expansion, Task
 from klr_fast._solver.workspace import Workspace
@@ -10,6 +9,35 @@ from klr_fast._typing import Array
 
 # Rows at which the model's scores are checked.
 _N_PROBES = 64
+# Rows from which the objective is first estimated, and the standard errors that are allowed for.
+_N_SAMPLED, _SIGMAS = 256, 5
+
+
+def _recount(
+    work: Workspace, model: Expansion, scores: Array, G: Array, room: float, seed: int
+) -> tuple[float, float]:
+    """Return the penalty in float64 plus the loss's error, and a margin of at most `room`.
+
+    Both are sums of the scores' errors over the rows. Those are correlated, so no row may be left
+    out, but a sample weighted by each row's part in the sum stands for all.
+    """
+    half = np.zeros(scores.shape)
+    half[:, model.support] = model.coef / 2
+    factors = half - G
+    size, lottery = np.linalg.norm(factors, axis=0), np.random.default_rng(seed).random(work.n)
+    rate, errors = _N_SAMPLED / (size.sum() + 1e-100), np.full(work.n, np.nan)
+    while True:
+        drawn = lottery < rate * size
+        new = np.flatnonzero(drawn & np.isnan(errors))
+        if len(new):
+            exact = work.values(model, new)
+            errors[new] = np.einsum("ci,ci->i", factors[:, new], exact - scores[:, new])
+        chance = np.minimum(rate * size[drawn], 1)
+        terms = errors[drawn] / chance
+        margin = _SIGMAS * float(np.sqrt(terms**2 @ (1 - chance)))
+        if not margin > room:
+            return float(np.vdot(half, scores) + terms.sum()), margin
+        rate *= 2
 
 
 def audit(
@@ -31,8 +59,8 @@ def audit(
     total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
     gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2
     # The gap is half the squared norm of (A - G) @ K, and was measured with K in float32.
-    difference = point.C * solver.dual_point()
-    G_norm = float(np.linalg.norm(difference))
+    G = point.C * solver.dual_point()
+    difference, G_norm = G.copy(), float(np.linalg.norm(G))
     difference[:, model.support] -= model.coef
     noise = solver.basis.noise
     gap += 4 * noise * float(np.vdot(difference, difference))
@@ -45,6 +73,6 @@ def audit(
         return point.objective, gap + slack
     if task.settings.trial:
         return point.objective, gap
-    exact = work.all_values(model)
-    value = primitives.residuals(loss.name, exact, model.intercept, task.targets, task.weight)[0]
-    return point.C * value + float(np.vdot(model.coef, exact[:, model.support])) / 2, gap
+    room = abs(task.settings.tol * point.objective - gap) * 0.99
+    rest, margin = _recount(work, model, scores, G, room, task.settings.seed)
+    return point.C * point.loss + rest, gap + margin

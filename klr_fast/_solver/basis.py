@@ -74,7 +74,7 @@ class Basis:
 
     def values(self, W: Array) -> Array:
         """Return the values on the rows of the functions with coefficients W."""
-        return np.hstack(list(self.rows.each(blocks.values, self.to_panels(W))))
+        return self.rows.joined(blocks.values, self.to_panels(W))
 
     def project(self, U: Array) -> Array:
         """Return the coefficients of the functions U @ K in this basis."""
@@ -191,7 +191,7 @@ class GrowingBasis(Basis):
         """Return the row coefficients behind the added part of the functions W."""
         if self.size == self.n_pivots:
             return np.zeros((len(W), self.n_rows))
-        return np.hstack(list(self.rows.each(_combine_atoms, W[:, self.n_pivots :])))
+        return self.rows.joined(_combine_atoms, W[:, self.n_pivots :])
 
     def direction(self, U: Array) -> Array:
         """Round row coefficients for a pass, and drop those that the pivots account for."""
@@ -205,10 +205,11 @@ class GrowingBasis(Basis):
         Returns the squared norm of that part, and the values of the new functions.
         """
         Z = self.project(U)
-        R = UK - self.values(Z)
+        R, U = self.values(-Z), U.astype(FLOAT64)
+        R += UK
         gram = U @ R.T
         # For unit rows of U, errors in `gram` are about those of the kernel's values.
-        lengths = np.sqrt(np.einsum("ci,ci->c", U, U, dtype=FLOAT64)) + 1e-150
+        lengths = np.sqrt(np.einsum("ci,ci->c", U, U)) + 1e-150
         sizes, rotation = np.linalg.eigh((gram + gram.T) / np.outer(2 * lengths, lengths))
         if not self.kernel.trusted and sizes[0] < -pivots.INDEFINITE * self.scale:
             raise pivots.refuse_indefinite()
@@ -216,7 +217,8 @@ class GrowingBasis(Basis):
         rotation = rotation[:, kept] / np.outer(lengths, np.sqrt(sizes[kept]))
         values = R.T @ rotation
         if kept.any():
-            self.rows = self.rows.map(_with_added, values, (U - self.atoms(Z)).T @ rotation)
+            U -= self.atoms(Z)
+            self.rows = self.rows.map(_with_added, values, U.T @ rotation)
             self.size += values.shape[1]
         return float(np.abs(gram.diagonal()).sum()), values
 

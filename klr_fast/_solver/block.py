@@ -13,7 +13,7 @@ from scipy import sparse
 
 from klr_fast import _primitives as primitives
 from klr_fast._losses import Loss
-from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, spans, take
+from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, side_by_side, spans, take
 from klr_fast._solver.features import Centred, Landmarks, SparsePrimitives
 from klr_fast._solver.repeats import merged_weights
 from klr_fast._typing import Array, Matrix
@@ -159,7 +159,7 @@ def loss_gradient(block: Block, loss: Loss, coef: Array) -> tuple[float, float, 
 def values(block: Block, W: Array) -> Array:
     """Return W @ L.T."""
     parts = [block.primitives.products(panels, None, W)[1] for _, panels in block.pieces()]
-    return parts[0] if len(parts) == 1 else np.hstack(parts)
+    return side_by_side(parts)
 
 
 def project_own(block: Block, U: Array) -> Array:

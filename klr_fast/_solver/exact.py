@@ -25,6 +25,9 @@ _FIRST_DESCENTS = 4
 _PATIENCE = 5
 # float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
 _FLOAT32_NORM = 4000
+# Small pivots magnify those errors at new rows. Up to this many times the permitted move, |G| over
+# the smallest pivot left none above 4e-4 in 450 random fits; at twice that, 1e-3 was passed.
+_FLOAT32_REACH = 8e7
 # The share of the permitted gap that a float32 fit keeps back for its rounding errors.
 _FLOAT32_RESERVE = 0.2
 
@@ -112,7 +115,7 @@ class ExactSolver(Solver):
         """Minimise at this C, from the current model. `polish` is as in `converge`."""
         basis = self.basis
         if self.point.C != C:
-            self.move_to(self.point.coef, C)
+            self.change_C(C)
         self._descend_first()
         outsides: list[float] = []
         n_idle, best_gap = 0, np.inf
@@ -243,10 +246,10 @@ class ExactSolver(Solver):
             if by_curvature and not self.single and self._bound()[0] < self._negligible() / 2:
                 break
             self.observer.on_work("pivots", basis.n_pivots / n_pivots)
-        # float64 is complete with about four times the pivots, and then needs no pass.
-        cheap = self.costs.growth(0, 4 * basis.n_pivots) < 1.5 * self.costs.one_pass
-        if self.single and basis.complete and cheap:
-            raise NeedsFloat64
+            # float64 is complete with about four times the pivots, and then needs no pass.
+            cheap = self.costs.growth(0, 4 * basis.n_pivots) < 1.5 * self.costs.one_pass
+            if self.single and basis.mean_unexplained <= basis.floor and cheap:
+                raise NeedsFloat64
 
     def _restart(self, n_pivots: int, keep_gap: bool = False) -> Passes[None]:
         """Grow to `n_pivots`, and keep of the added functions only those of the current model."""
@@ -273,13 +276,15 @@ class ExactSolver(Solver):
 
     def dual_point(self) -> Array:
         """Return G / C."""
-        return np.hstack(list(self.basis.rows.each(blocks.dual_point)))
+        return self.basis.rows.joined(blocks.dual_point)
 
     def _pass(self) -> Passes[float]:
         """Return the gap outside the basis, and add the functions that would close it."""
         basis, point, G = self.basis, self.point, self.dual_point()
-        if self.single and point.C * np.linalg.norm(G, axis=1).max() > _FLOAT32_NORM:
-            raise NeedsFloat64
+        if self.single:
+            reach = _FLOAT32_REACH * self.settings.small_move * basis.factor.diagonal().min()
+            if point.C**2 * np.einsum("ci,ci->c", G, G).max() > min(_FLOAT32_NORM, reach) ** 2:
+                raise NeedsFloat64
         U = basis.direction(point.C * self._unspanned(G))  # smaller than G, so with less rounding
         outside, values = basis.add_functions(U, (yield U))
         self.n_passes += 1

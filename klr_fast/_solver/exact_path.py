@@ -103,7 +103,7 @@ class _Path:
         complete = task.dense and solver.pivots_suffice and not solver.halted
         G = point.C * solver.dual_point() if complete else 0.0
         model = _export(work, task, solver.basis, point.coef, G)
-        scores = np.hstack(list(solver.basis.rows.each(_scores)))
+        scores = solver.basis.rows.joined(_scores)
         objective, gap = point.objective, solver.gap
         if solver.single:
             objective, gap = audit(work, task, solver, model, scores)

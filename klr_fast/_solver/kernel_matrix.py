@@ -85,7 +85,7 @@ class KernelMatrix:
 
     def times(self, U: Array, progress: Callable[[float], None]) -> Array:
         """Return U @ K, telling `progress` the share done."""
-        out = np.zeros(U.shape)
+        out = np.full(U.shape, 0.0)  # adding to np.zeros would fault twice on each page
         for number, (rows, band) in enumerate(self.pieces):
             if number < self.n_stored:
                 left, right = primitives.products([self.piece(number)], U[:, rows], U[:, band])

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from klr_fast._slicing import spans, take
+from klr_fast._slicing import side_by_side, spans, take
 from klr_fast._solver.block import Block, new_block
 from klr_fast._typing import Array, Matrix
 
@@ -35,6 +35,10 @@ class Rows(ABC):
     def sum(self, function: Callable[..., Any], *args: Any) -> Any:
         """Add function(block, *args) over the blocks."""
         return add_up(self.each(function, *args))
+
+    def joined(self, function: Callable[..., Array], *args: Any) -> Array:
+        """Return function(block, *args), which has a column for each row, for all rows."""
+        return side_by_side(list(self.each(function, *args)))
 
 
 #: Rows in a local block, which bounds the duration of a call and the size of its temporaries.

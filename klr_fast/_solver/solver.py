@@ -68,7 +68,10 @@ class Solver:
         padded[:, : coef.shape[1]] = coef
         self.basis.update_scores(self.loss, padded)
         self.point = descent.from_scores(self.basis, C, padded)
-        self._scaling, self.gap = None, np.inf
+        self.change_C(C)
+
+    def change_C(self, C: float) -> None:
+        self.point, self._scaling, self.gap = self.point._replace(C=C), None, np.inf
 
     def try_start(self, coef: Array) -> None:
         """Move to a guess if it is better than the current point."""

@@ -97,16 +97,7 @@ class Workspace:
         self.matrix = KernelMatrix(plain, self.points, dtype, n_bytes, self._distances)
         self._ready = self.kernel, dtype
 
-    def all_values(self, model: Expansion) -> Array:
-        """As `values` at every row, but by the symmetry of K if most rows are centres."""
-        assert model.support is not None
-        if 2 * len(model.support) < self.n or not self.kernel.is_ready(self.X, FLOAT64):
-            return self.values(model, slice(None))
-        A = np.zeros((len(model.coef), self.n))
-        A[:, model.support] = model.coef
-        return KernelMatrix(self.kernel, self.X, FLOAT64, 0).times(A, lambda _: None)
-
-    def values(self, model: Expansion, rows: Array | slice) -> Array:
+    def values(self, model: Expansion, rows: Array) -> Array:
         """Return a model's scores at some training rows, less the intercept, in float64."""
         X = self.X[rows]
         return self.kernel.near(X, model.centres).expand(X, model.centres, model.coef)
