@@ -80,7 +80,7 @@ def test_softmax_on_more_rows_than_pivots(C):
         (2100, 20, 10, 1, False),
         (2200, 8, 100, 5, True),
         (2050, 30, 0.1, 1, False),
-        (2100, 10, 100, 1, False),  # its objective needs a recount in float64
+        (2100, 10, 100, 1, False),
     ],
 )
 def test_enough_rows_for_float32(n, d, C, factor, weighted):

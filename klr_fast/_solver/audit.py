@@ -10,7 +10,13 @@ from klr_fast._typing import Array
 # Rows at which the model's scores are checked.
 _N_PROBES = 64
 # Rows from which the objective is first estimated, and the standard errors that are allowed for.
-_N_SAMPLED, _SIGMAS = 256, 5
+_N_SAMPLED, _SIGMAS = 256, 4
+# Added functions near the rounding level have false norms, and a descent may stray along them. That
+# leaves the coefficients A far from the dual point G: in 800 random fits on smooth problems, up to
+# 1,000 units of rounding times |A - G|^2 were hidden from the gap.
+_HIDDEN = 1500
+# With no more than the square of this many permitted moves hidden, no probability was off by 6e-4.
+_MOVES = 200
 
 
 def _recount(
@@ -54,8 +60,7 @@ def audit(
     if errors.max() > 2 * task.settings.small_move:
         raise NeedsFloat64
     typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
-    # The gap feels the errors in second order, through curvatures of at most 2; `objective` feels
-    # them in first order, at random and through a bias of the kernel's values.
+    # The gap feels the errors in second order, through curvatures of at most 2.
     total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
     gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2
     # The gap is half the squared norm of (A - G) @ K, and was measured with K in float32.
@@ -63,16 +68,18 @@ def audit(
     difference, G_norm = G.copy(), float(np.linalg.norm(G))
     difference[:, model.support] -= model.coef
     noise = solver.basis.noise
-    gap += 4 * noise * float(np.vdot(difference, difference))
+    hidden = _HIDDEN * noise * float(np.vdot(difference, difference))
+    threat = hidden > max((_MOVES * task.settings.small_move) ** 2, solver.gap / 10)
+    if threat and loss.probabilistic and not solver.halted:
+        raise NeedsFloat64
+    gap += hidden
     # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
     gap += float(10 * noise * G_norm / solver.basis.factor.diagonal().min()) ** 2
     if gap > task.settings.tol * point.objective >= solver.gap:
         raise NeedsFloat64
-    slack = 2 * typical * G_norm + 2e-7 * point.objective
-    if gap + slack <= task.settings.tol * point.objective or solver.halted:
-        return point.objective, gap + slack
     if task.settings.trial:
         return point.objective, gap
+    # The objective feels them in first order.
     room = abs(task.settings.tol * point.objective - gap) * 0.99
     rest, margin = _recount(work, model, scores, G, room, task.settings.seed)
     return point.C * point.loss + rest, gap + margin

@@ -25,9 +25,6 @@ _FIRST_DESCENTS = 4
 _PATIENCE = 5
 # float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
 _FLOAT32_NORM = 4000
-# Small pivots magnify those errors at new rows. Up to this many times the permitted move, |G| over
-# the smallest pivot left none above 4e-4 in 450 random fits; at twice that, 1e-3 was passed.
-_FLOAT32_REACH = 8e7
 # The share of the permitted gap that a float32 fit keeps back for its rounding errors.
 _FLOAT32_RESERVE = 0.2
 
@@ -281,10 +278,8 @@ class ExactSolver(Solver):
     def _pass(self) -> Passes[float]:
         """Return the gap outside the basis, and add the functions that would close it."""
         basis, point, G = self.basis, self.point, self.dual_point()
-        if self.single:
-            reach = _FLOAT32_REACH * self.settings.small_move * basis.factor.diagonal().min()
-            if point.C**2 * np.einsum("ci,ci->c", G, G).max() > min(_FLOAT32_NORM, reach) ** 2:
-                raise NeedsFloat64
+        if self.single and point.C**2 * np.einsum("ci,ci->c", G, G).max() > _FLOAT32_NORM**2:
+            raise NeedsFloat64
         U = basis.direction(point.C * self._unspanned(G))  # smaller than G, so with less rounding
         outside, values = basis.add_functions(U, (yield U))
         self.n_passes += 1
