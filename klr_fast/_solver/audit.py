@@ -16,7 +16,7 @@ _N_SAMPLED, _SIGMAS = 256, 4
 # 1,000 units of rounding times |A - G|^2 were hidden from the gap.
 _HIDDEN = 1500
 # With no more than the square of this many permitted moves hidden, no probability was off by 6e-4.
-_MOVES = 200
+_MOVES = 75
 
 
 def _recount(
@@ -46,6 +46,26 @@ def _recount(
         rate *= 2
 
 
+def _hidden_gap(work: Workspace, solver: ExactSolver, model: Expansion, G: Array) -> float:
+    """Bound what rounding hid from the gap, which is half the squared norm of (A - G) @ K."""
+    noise, settings, difference = solver.basis.noise, solver.settings, -G
+    difference[:, model.support] += model.coef
+    unit = noise * float(np.vdot(difference, difference))
+    # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
+    magnified = float(10 * noise * np.linalg.norm(G) / solver.basis.factor.diagonal().min()) ** 2
+    harmless = (_MOVES * settings.small_move) ** 2 if settings.loss.probabilistic else np.inf
+    spare = settings.tol * solver.point.objective - solver.gap
+    # That ceiling is seldom approached, so it may be seven times what a measurement may.
+    allowed = min(max(7 * harmless, solver.gap / 10), spare / 2 - magnified)
+    if solver.halted or _HIDDEN * unit <= allowed:
+        return _HIDDEN * unit + magnified
+    product = work.matrix.times(difference.astype(work.dtype), lambda _: None)
+    measured = abs(float(np.vdot(difference, product))) / 2 + 4 * unit
+    if measured > max(harmless, solver.gap / 10):
+        raise NeedsFloat64
+    return measured
+
+
 def audit(
     work: Workspace, task: Task, solver: ExactSolver, model: Expansion, scores: Array
 ) -> tuple[float, float]:
@@ -62,19 +82,8 @@ def audit(
     typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
     # The gap feels the errors in second order, through curvatures of at most 2.
     total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
-    gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2
-    # The gap is half the squared norm of (A - G) @ K, and was measured with K in float32.
     G = point.C * solver.dual_point()
-    difference, G_norm = G.copy(), float(np.linalg.norm(G))
-    difference[:, model.support] -= model.coef
-    noise = solver.basis.noise
-    hidden = _HIDDEN * noise * float(np.vdot(difference, difference))
-    threat = hidden > max((_MOVES * task.settings.small_move) ** 2, solver.gap / 10)
-    if threat and loss.probabilistic and not solver.halted:
-        raise NeedsFloat64
-    gap += hidden
-    # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
-    gap += float(10 * noise * G_norm / solver.basis.factor.diagonal().min()) ** 2
+    gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2 + _hidden_gap(work, solver, model, G)
     if gap > task.settings.tol * point.objective >= solver.gap:
         raise NeedsFloat64
     if task.settings.trial:

@@ -25,6 +25,8 @@ _FIRST_DESCENTS = 4
 _PATIENCE = 5
 # float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
 _FLOAT32_NORM = 4000
+# A gap that rises by this factor shows that rounding errors are steering the fit.
+_ASTRAY = 20
 # The share of the permitted gap that a float32 fit keeps back for its rounding errors.
 _FLOAT32_RESERVE = 0.2
 
@@ -149,6 +151,8 @@ class ExactSolver(Solver):
             self._set_gap(inside + outsides[-1])
             if self.halted or self._is_done(moved if len(outsides) > 1 else np.inf):
                 return
+            if self.single and self.gap > _ASTRAY * best_gap:
+                raise NeedsFloat64
             self._descend_after_pass(outsides, stiffness)
             n_idle = 0 if self._advanced(before, best_gap) else n_idle + 1
             best_gap = min(best_gap, self.gap)
