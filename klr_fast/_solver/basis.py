@@ -20,6 +20,8 @@ from klr_fast._typing import Array, Matrix
 # The least unexplained share that may become a pivot, by item size: well above the rounding
 # error in it, which is about the precision times the root of the rank.
 _FLOOR = {4: 3e-4, 8: 1e-13}
+# Added functions with squared norms below this many units of rounding are mostly cancellation.
+_FAINT = 1e4
 # The most columns that the primitives hold in registers at a time.
 _STRIP = 64
 
@@ -215,12 +217,23 @@ class GrowingBasis(Basis):
             raise pivots.refuse_indefinite()
         kept = sizes > 10 * self.noise * self.scale
         rotation = rotation[:, kept] / np.outer(lengths, np.sqrt(sizes[kept]))
+        if kept.any() and sizes[kept][0] < _FAINT * self.noise * self.scale:
+            self._clean(R)
         values = R.T @ rotation
         if kept.any():
             U -= self.atoms(Z)
             self.rows = self.rows.map(_with_added, values, U.T @ rotation)
             self.size += values.shape[1]
         return float(np.abs(gram.diagonal()).sum()), values
+
+    def _clean(self, R: Array) -> None:
+        """Remove the rounding errors of new functions' values that the gradient would feel most.
+
+        G is nearly all on the pivots and the atoms, where exact values would sum to zero.
+        """
+        R[:, self.positions] = 0
+        if self.size > self.n_pivots:
+            R -= self.rows.joined(_combine_added, self.rows.sum(_onto_atoms, R))
 
     def drop_added(self) -> None:
         self.rows = self.rows.map(_without_added)
@@ -258,6 +271,14 @@ def _largest_diagonal(block: Block) -> float:
 
 def _combine_atoms(block: Block, W: Array) -> Array:
     return primitives.products(block.atoms, None, W)[1]
+
+
+def _onto_atoms(block: Block, R: Array) -> Array:
+    return primitives.products(block.atoms, R[:, block.span], None)[0]
+
+
+def _combine_added(block: Block, W: Array) -> Array:
+    return primitives.products(block.added, None, W)[1]
 
 
 def _joined(panels: tuple[Array, ...], new: Array, dtype: np.dtype) -> tuple[Array, ...]:
