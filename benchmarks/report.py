@@ -75,11 +75,17 @@ def _machine(run: dict[str, Any], results: Results) -> str:
 
 def _automatic(results: Results) -> str:
     rows = [
-        [case.partition(": ")[2], f"{r['cells']}", f"{r['log_loss']:.4f}", f"{r['excess']:+.1%}"]
+        [
+            case.partition(": ")[2],
+            duration(r),
+            f"{r['cells']}",
+            f"{r['log_loss']:.4f}",
+            f"{r['excess']:+.1%} ± {r['excess_error']:.1%}",
+        ]
         for case, records in results.items()
         if "excess" in (r := records.get(OURS, {}))
     ]
-    return markdown(["Task", "Cells tried", "Test log-loss", "Above the grid's best"], rows)
+    return markdown(["Task", "Time", "Cells tried", "Test log-loss", "Above the grid's best"], rows)
 
 
 def _estimate(results: Results, run: dict[str, Any]) -> str:

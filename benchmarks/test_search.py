@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 import pytest
+from scipy.stats import sem
 from sklearn import kernel_ridge
-from sklearn.metrics import get_scorer, log_loss
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 
@@ -72,14 +73,20 @@ def test_automatic(measure, name):
     """Compare the automatic choice with the best test log-loss of a wide grid."""
     task, search = data.standard(name), KernelLogisticRegressionCV()
     _, record = measure(f"automatic: {name}", OURS, lambda: search.fit(task.X, task.y), task, True)
-    losses = []
+
+    def losses_of(model):
+        own = np.searchsorted(model.classes_, task.y_test)
+        return -model.predict_log_proba(task.X_test)[np.arange(len(own)), own]
+
+    cells = []
     for gamma in task.gamma * 4.0 ** np.arange(-3, 3):
         column, model = [], KLR(gamma=gamma, tol=1e-4, warm_start=True)
         for C in np.logspace(0, 4, 9):
-            proba = model.set_params(C=C).fit(task.X, task.y).predict_proba(task.X_test)
-            column.append(log_loss(task.y_test, proba))
-            if column[-1] > min(column):
+            column.append(losses_of(model.set_params(C=C).fit(task.X, task.y)))
+            if column[-1].mean() > min(map(np.mean, column)):
                 break  # overfitting has set in, and the fits beyond are the slowest
-        losses += column
+        cells += column
+    best = min(cells, key=np.mean)
+    excess = (losses_of(search) - best) / best.mean()
     record["cells"] = len(search.cv_results_["params"])
-    record["excess"] = record["log_loss"] / min(losses) - 1
+    record["excess"], record["excess_error"] = excess.mean(), sem(excess)

@@ -222,11 +222,12 @@ class ExactSolver(Solver):
             seen = pacing.spread_seen(_rate(outsides))
             # A larger surprise is a stall from rounding, which pivots would not cure.
             surprise = min(30, seen / (pacing.spread_of(stiffness, r) + 1e-9))
-        wanted, cost = self.costs.best_size(r, stiffness, basis.decay, digits, surprise)
+        restarts = basis.size > r
+        wanted, cost = self.costs.best_size(r, stiffness, basis.decay, digits, surprise, restarts)
         stuck = basis.complete or r == self.max_pivots < basis.allowance.max_pivots
         if self.single and stuck and wanted > 2 * r:
             raise NeedsFloat64
-        if basis.size == r:
+        if not restarts:
             goals = self.gap_goal / 4, self._negligible()
             enough = min(basis.n_rows, pacing.pivots_without_pass(r, basis.decay, bound, *goals))
             if self.single and 2 * self.costs.growth(0, enough) < cost:

@@ -70,25 +70,26 @@ class Costs:
         pivots = self.n_rows * (more - r) * (0.65 * (more + r) + self.one_value + 100)
         if self.quadratic:
             return pivots + (self.n_rows / 2 + more) * more**2
-        return pivots + 3 * self.n_scores * 2.5 * more**3
+        # About five preconditioners follow, each at 2.5 r^3 for a class.
+        return pivots + 5 * self.n_scores * 2.5 * more**3
 
     def with_passes(self, r: float, more: float, n_passes: float) -> float:
         each = self.one_pass + _SWEEPS_PER_PASS * self.sweep(more) + _OVERHEAD
         return self.growth(r, more) + n_passes * each
 
     def best_size(
-        self, r: int, stiffness: float, decay: float, digits: float, surprise: float
+        self, r: int, stiffness: float, decay: float, digits: float, surprise: float, restarts: bool
     ) -> tuple[int, float]:
         """Return the best number of pivots from r on, and what finishing with it would cost.
 
         `stiffness` falls as r ** -decay, and the passes have met `surprise` times the curvature
-        that it suggests.
+        that it suggests. If growing `restarts` the added functions, that takes another pass.
         """
 
         def cost(more: int) -> float:
             left = stiffness * (r / more) ** decay * (self.n_rows - more) / max(1, self.n_rows - r)
             n_passes = passes_needed(surprise * spread_of(left, more), digits)
-            return self.with_passes(r, more, n_passes + (more > r))
+            return self.with_passes(r, more, n_passes + (restarts and more > r))
 
         sizes = [min(self.n_rows, int(r * factor)) for factor in (1.5, 2, 2.7, 3.5)]
         best = min(sizes, key=cost)
