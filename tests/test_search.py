@@ -292,6 +292,24 @@ def test_the_automatic_search_starts_alike_for_weights_and_repeated_rows():
     assert np.isclose(second, start, rtol=1e-12).any()
 
 
+@pytest.mark.parametrize(("sharpness", "found"), [(0.2, 1.5), (0.001, 1)])
+def test_the_walk_halves_its_step_in_gamma_only_on_a_sharp_peak(sharpness, found):
+    scores = {}
+
+    def evaluate(wanted):
+        for j, steps in wanted.items():
+            for i in steps:
+                loss = 1 + sharpness * (j - 1.4) ** 2 + 1e-4 * (i - 4) ** 2
+                scores.setdefault(j, {})[i] = -loss
+        return scores
+
+    walk = Walk(evaluate, None, False)
+    walk.gammas(4)
+    walk.refine()
+    walk.halve_gamma_step()
+    assert max(scores, key=lambda j: max(scores[j].values())) == found
+
+
 @pytest.mark.parametrize(("floor", "pursued"), [(0.3, False), (0.1, True)])
 def test_the_walk_pursues_slow_gains_only_if_they_could_win(floor, pursued):
     scores = {0: {4: -0.2}, 2: {}}

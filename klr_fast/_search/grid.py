@@ -32,7 +32,7 @@ class Grid:
         self.folds, self.penalties, self.gammas = folds, penalties, gammas
         self.origin, self.n_jobs, self.verbose = origin, n_jobs, verbose
         self.sign = 1 if folds.penalty == "C" else -1
-        self.trials: dict[tuple[int, int], list[Trial]] = {}
+        self.trials: dict[tuple[int, float], list[Trial]] = {}
         self._bar: Any = None
 
     def penalty(self, i: int) -> float:
@@ -40,8 +40,8 @@ class Grid:
             return self.penalties[i]
         return 10 ** (self.sign * (math.log10(self.origin[0]) + i / 4))
 
-    def gamma(self, j: int) -> Any:
-        return self.origin[1] * 2.0**j if self.gammas is None else self.gammas[j]
+    def gamma(self, j: float) -> Any:
+        return self.origin[1] * 2.0**j if self.gammas is None else self.gammas[int(j)]
 
     def search(self, up_to_one: bool) -> None:
         fixed = None if self.penalties is None else list(range(len(self.penalties)))
@@ -52,8 +52,10 @@ class Grid:
             else:
                 walk.columns(dict.fromkeys(range(len(self.gammas)), centre))
             walk.refine()
+            if self.gammas is None:
+                walk.halve_gamma_step()
 
-    def _evaluate(self, wanted: dict[int, list[int]]) -> dict[int, dict[int, float]]:
+    def _evaluate(self, wanted: dict[float, list[int]]) -> dict[float, dict[int, float]]:
         paths = {
             j: sorted(new, key=lambda i: self.sign * self.penalty(i))
             for j, steps in wanted.items()
@@ -61,12 +63,12 @@ class Grid:
         }
         self._bar.total += len(self.folds.splits) * sum(map(len, paths.values()))
         self._run(paths)
-        scores: dict[int, dict[int, float]] = {}
+        scores: dict[float, dict[int, float]] = {}
         for (i, j), merit in self._merits().items():
             scores.setdefault(j, {})[i] = merit
         return scores
 
-    def _merits(self) -> dict[tuple[int, int], float]:
+    def _merits(self) -> dict[tuple[int, float], float]:
         """Each cell's mean score, or -inf if it must not be chosen."""
         # If the walk has ventured to a penalty so weak that fits stall, the refit would stall too.
         solved = {cell: not any(t.stalled for t in trials) for cell, trials in self.trials.items()}
@@ -77,7 +79,7 @@ class Grid:
             merits[cell] = -np.inf if np.isnan(mean) or (picky and not solved[cell]) else mean
         return merits
 
-    def _run(self, paths: dict[int, list[int]]) -> None:
+    def _run(self, paths: dict[float, list[int]]) -> None:
         folds = self.folds
         n_workers = min(effective_n_jobs(self.n_jobs), int(folds.settings.memory // folds.least))
         jobs = [(j, folds) for j in paths]
@@ -101,7 +103,7 @@ class Grid:
                 self.trials.setdefault((i, j), []).extend(trials)
                 self._bar.update(len(trials) * (n_workers > 1))
 
-    def _cells(self, j: int, paths: dict[int, list[int]]) -> tuple[Any, list[float]]:
+    def _cells(self, j: float, paths: dict[float, list[int]]) -> tuple[Any, list[float]]:
         return self.gamma(j), [self.penalty(i) for i in paths[j]]
 
     def results(self, with_gamma: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 #: Scores the cells {j: [i, ...]} that it has not seen, and returns all scores so far by j and i.
-Evaluate = Callable[[dict[int, list[int]]], dict[int, dict[int, float]]]
+Evaluate = Callable[[dict[float, list[int]]], dict[float, dict[int, float]]]
 
 # From 1e-5 to 1e7 times the typical C, and within a factor of 4,096 of the typical gamma.
 _I_RANGE, _J_RANGE = range(-20, 29), range(-12, 13)
@@ -33,7 +33,7 @@ class Walk:
 
     def __init__(self, evaluate: Evaluate, fixed: list[int] | None, up_to_one: bool) -> None:
         self.evaluate, self.fixed, self.up_to_one = evaluate, fixed, up_to_one
-        self.scores: dict[int, dict[int, float]] = {}
+        self.scores: dict[float, dict[int, float]] = {}
 
     def _error(self, score: float) -> float:
         return abs((self.up_to_one or score > 0) - score) if math.isfinite(score) else 0
@@ -41,17 +41,17 @@ class Walk:
     def _better(self, score: float, other: float, by: float = _GAIN) -> bool:
         return score > other + by * self._error(score)
 
-    def _top(self, j: int) -> float:
+    def _top(self, j: float) -> float:
         return max(self.scores[j].values())
 
-    def columns(self, centres: dict[int, int]) -> None:
+    def columns(self, centres: dict[float, int]) -> None:
         """Find the best penalty for each gamma, starting around its centre."""
         wanted = {j: self.fixed or [i - 2, i, i + 2] for j, i in centres.items()}
         while wanted:
             self.scores = self.evaluate(wanted)
             wanted = {} if self.fixed else {j: more for j in wanted if (more := self._beyond(j))}
 
-    def _beyond(self, j: int) -> list[int]:
+    def _beyond(self, j: float) -> list[int]:
         """The next steps past an edge of a column, if its best cell lies there."""
         scores = self.scores[j]
         best = _best(scores)
@@ -74,13 +74,13 @@ class Walk:
         limit = run[2] + last**2 / (first - last)
         return self._better(max(map(self._top, self.scores)), limit, _LOSS)
 
-    def _step_to(self, targets: list[int], start: int) -> None:
+    def _step_to(self, targets: list[float], start: float) -> None:
         i = _best(self.scores[start])
         # Along the ridge, doubling gamma about halves C. The centres stay even.
         # A narrower kernel starts at a moderate C at least, or a new pattern would stay hidden.
         least, most = _I_RANGE[2], _I_RANGE[-3]
         centres = {
-            j: min(most, max(2 if j > start + 1 else least, (i - j + start + 1) // 2 * 2))
+            j: min(most, max(2 if j > start + 1 else least, int(i - j + start + 1) // 2 * 2))
             for j in targets
         }
         self.columns({j: centre for j, centre in centres.items() if j in _J_RANGE})
@@ -89,7 +89,7 @@ class Walk:
         """Search gamma in steps of four, then of two."""
         self.columns({0: centre})
         self._step_to([-2, 2], 0)
-        j = -2
+        j: float = -2
         while j - 2 in _J_RANGE and self._better(self._top(j), self._top(j + 2)):
             self._step_to([j - 2], j)
             j -= 2
@@ -107,4 +107,13 @@ class Walk:
         if not self.fixed:
             j = max(self.scores, key=self._top)
             i = _best(self.scores[j])
-            self.evaluate({j: [i - 1, i + 1]})
+            self.scores = self.evaluate({j: [i - 1, i + 1]})
+
+    def halve_gamma_step(self) -> None:
+        """On a sharp peak, try the gamma half way from the best to its better neighbour."""
+        j = max(self.scores, key=self._top)
+        if j - 1 in self.scores and j + 1 in self.scores:
+            worse, better = sorted((j - 1, j + 1), key=self._top)
+            if self._better(self._top(j), self._top(worse), _LOSS):
+                i = _best(self.scores[j])
+                self.evaluate({(j + better) / 2: self.fixed or [i - 1, i, i + 1]})
