@@ -41,8 +41,9 @@ cdef inline real decay(real x, real rate, real cutoff) noexcept nogil:
 
     Writes it as 2^(n + r) with |r| <= 1/2. Adding 1.5 * 2^(mantissa bits) rounds n into the low
     bits of a float, from where a shift makes it an exponent. The polynomials interpolate 2^r, less
-    its first two terms, at Chebyshev points; their errors are 8e-9 and 2e-17. Odd and even terms
-    run side by side, since one chain would leave the processor waiting.
+    its first two terms, at Chebyshev points; their errors are 8e-9 and 2e-17, and rounding the
+    rate adds up to half a unit times the exponent. Odd and even terms run side by side, since one
+    chain would leave the processor waiting.
     """
     cdef real slope = <real>(-1.4426950408889634 * rate), n, r, q, odd, even
     cdef FloatBits shifted32, result32

@@ -40,9 +40,9 @@ ctypedef fused reduction:
 cdef Spec read_spec(spec, Py_ssize_t itemsize):
     # Below these exponents exp is subnormal, and `decay` cannot build it.
     cutoff = max(spec.cutoff, -87.0 if itemsize == 4 else -708.0)
+    gamma = abs(spec.gamma)  # `decay` divides by it, so -0.0 must lose its sign
     return Spec(
-        REDUCTIONS[spec.reduction], FORMULAS[spec.formula], spec.gamma, spec.coef0, spec.degree,
-        cutoff,
+        REDUCTIONS[spec.reduction], FORMULAS[spec.formula], gamma, spec.coef0, spec.degree, cutoff,
     )
 
 

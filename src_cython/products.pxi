@@ -5,7 +5,7 @@
 
 from libc.string cimport memcpy, memset
 
-# One type for each number of rows that `accumulate` holds in registers, which is its size.
+# One type for each number of scores that a loop holds in registers, which is its size.
 ctypedef struct Rows1:
     char size[1]
 ctypedef struct Rows2:
@@ -150,7 +150,8 @@ cdef void_apart dot_rows(
     """Write v @ L.T for `height` rows of v, each entry as a vector of partial sums.
 
     Panels narrower than a vector are left out. `ramp` is a vector of zeros and one of ones. Each
-    step fetches two addresses of the next rows, `hop` apart, going on from `n_hops` a step.
+    step fetches two addresses of the next rows, `hop` bytes apart. Earlier calls on these rows
+    have made `n_hops` such fetches for each vector of a row, and this one goes on from there.
     """
     cdef real sums[4 * 6 * 16]  # of the widest vectors
     cdef real x[4 * 16]

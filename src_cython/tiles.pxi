@@ -92,6 +92,7 @@ cdef void multiply_unusual(
 
 
 cdef inline real least_sound(real norms, real grace) noexcept nogil:
+    """The least distance that keeps enough bits, for a pair whose squared norms sum to `norms`."""
     cdef real least = norms * <real>(1.0 / 1024), strict = norms * <real>(1.0 / 16) - grace
     return strict if real is float and strict > least else least
 
@@ -103,7 +104,8 @@ cdef inline void expand_distances(
 
     |x|^2 + |y|^2 - 2 x.y cancels for points that are close and far from the origin. Pairs that
     lose more than 4 bits in float32, or 10 in float64, or overflow, are redone by differences.
-    exp(-gamma D) feels only the absolute error of a small D, and so forgives up to 10 bits there.
+    In float32, exp(-t) with t = gamma D is then off by 16 t exp(-t) units, at most 6. A `grace` of
+    1 / (8 gamma) makes that 16 (t + 1/8) exp(-t), at most 7, and spares most close pairs.
     """
     cdef Py_ssize_t d = tiler.n_features, n = tiler.n_columns, j
     cdef const real* norms = <const real*>tiler.norms

@@ -98,6 +98,16 @@ def test_noisy_labels_under_a_smooth_kernel(seed):
     check_promise(X[:2000], y[:2000], X[2000:], 150, 0.3, tols=[1e-6])
 
 
+@pytest.mark.parametrize("seed", [3, 6])
+def test_new_rows_far_from_a_tight_cloud(seed):
+    """The training rows hardly show a change of the model that the new rows do."""
+    rng = np.random.default_rng(seed)
+    X, y = 0.02 * rng.normal(size=(2500, 50)), rng.integers(2, size=2000)
+    X[:6] += 3
+    X_new = rng.normal(size=(500, 50)) * rng.uniform(0, 3, (500, 1))
+    check_promise(X[:2000], y, X_new, 100, 0.002, tols=[1e-6])
+
+
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_without_intercept(n_classes):
     check_promise(*overlapping_classes(120, 5, n_classes), 100, 0.2, fit_intercept=False)

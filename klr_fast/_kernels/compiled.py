@@ -59,7 +59,7 @@ class CompiledKernel(Kernel):
 
     def is_bounded(self, X: Matrix, Y: Matrix) -> bool:
         if self.stationary:
-            return self.spec.gamma > 0  # zero times a distance that overflowed is NaN
+            return self.spec.gamma > 1e-300  # or a distance that overflowed would give NaN
         if self.spec.reduction == "sobolev":
             return X.shape[1] < 250  # (4/3)^250 is within float32
         x, y = (max(float(P.max()), -float(P.min())) for P in (X, Y))

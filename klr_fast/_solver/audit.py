@@ -11,12 +11,15 @@ from klr_fast._typing import Array
 _N_PROBES = 64
 # Rows from which the objective is first estimated, and the standard errors that are allowed for.
 _N_SAMPLED, _SIGMAS = 256, 4
-# Added functions near the rounding level have false norms, and a descent may stray along them. That
-# leaves the coefficients A far from the dual point G: in 800 random fits on smooth problems, up to
-# 1,000 units of rounding times |A - G|^2 were hidden from the gap.
-_HIDDEN = 1500
-# With no more than the square of this many permitted moves hidden, no probability was off by 6e-4.
-_MOVES = 75
+# A descent may stray along added functions whose norms are mostly rounding. That leaves the
+# coefficients A far from the dual point G. In 800 random fits on smooth problems, the gap then
+# missed up to 1,000 units of rounding times |A - G|^2.
+_CEILING = 1500
+# A missed gap that cannot harm the probabilities, over the square of the permitted move: 5e-4 at
+# the default tol. In those fits, errors of 1e-3 took over twice that.
+_HARMLESS = 5600
+# The ceiling is seldom approached, so it is trusted up to this many times what is harmless.
+_SELDOM = 7
 
 
 def _recount(
@@ -24,8 +27,8 @@ def _recount(
 ) -> tuple[float, float]:
     """Return the penalty in float64 plus the loss's error, and a margin of at most `room`.
 
-    Both are sums of the scores' errors over the rows. Those are correlated, so no row may be left
-    out, but a sample weighted by each row's part in the sum stands for all.
+    Both are sums of the scores' errors over the rows. The errors are correlated, so the largest
+    terms alone would mislead. Every row has a chance to be drawn, in proportion to its factor.
     """
     half = np.zeros(scores.shape)
     half[:, model.support] = model.coef / 2
@@ -47,21 +50,22 @@ def _recount(
 
 
 def _hidden_gap(work: Workspace, solver: ExactSolver, model: Expansion, G: Array) -> float:
-    """Bound what rounding hid from the gap, which is half the squared norm of (A - G) @ K."""
+    """Allow for what rounding hid from the gap, which is half the squared norm of (A - G) @ K."""
     noise, settings, difference = solver.basis.noise, solver.settings, -G
     difference[:, model.support] += model.coef
     unit = noise * float(np.vdot(difference, difference))
     # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
     magnified = float(10 * noise * np.linalg.norm(G) / solver.basis.factor.diagonal().min()) ** 2
-    harmless = (_MOVES * settings.small_move) ** 2 if settings.loss.probabilistic else np.inf
-    spare = settings.tol * solver.point.objective - solver.gap
-    # That ceiling is seldom approached, so it may be seven times what a measurement may.
-    allowed = min(max(7 * harmless, solver.gap / 10), spare / 2 - magnified)
-    if solver.halted or _HIDDEN * unit <= allowed:
-        return _HIDDEN * unit + magnified
+    ceiling = _CEILING * unit + magnified
+    harmless = _HARMLESS * settings.small_move**2 if settings.loss.probabilistic else np.inf
+    slight = solver.gap / 10  # beside what the stopping rule has accepted
+    # Half of what `tol` has left is kept for the objective's margin.
+    fits = ceiling <= (settings.tol * solver.point.objective - solver.gap) / 2
+    if solver.halted or (fits and _CEILING * unit <= max(_SELDOM * harmless, slight)):
+        return ceiling
     product = work.matrix.times(difference.astype(work.dtype), lambda _: None)
-    measured = abs(float(np.vdot(difference, product))) / 2 + 4 * unit
-    if measured > max(harmless, solver.gap / 10):
+    measured = abs(float(np.vdot(difference, product))) / 2 + 4 * unit  # K's values have 4 units
+    if measured > max(harmless, slight):
         raise NeedsFloat64
     return measured
 
@@ -77,10 +81,11 @@ def audit(
     heavy = model.support[np.abs(model.coef).max(axis=0).argsort()[-4:]]
     probes = np.concatenate([far, heavy, np.linspace(0, work.n - 1, _N_PROBES - 8, dtype=int)])
     errors = np.abs(work.values(model, probes) - scores[:, probes])
-    if errors.max() > 2 * task.settings.small_move:
+    if errors.max() > 2 * task.settings.small_move:  # a probability moves by a quarter of that
         raise NeedsFloat64
     typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
-    # The gap feels the errors in second order, through curvatures of at most 2.
+    # The gap feels the errors in second order, through curvatures of at most 2. The probes' typical
+    # error is doubled since they are few, and the solver's gap gets a tenth for its own rounding.
     total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
     G = point.C * solver.dual_point()
     gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2 + _hidden_gap(work, solver, model, G)
@@ -88,7 +93,7 @@ def audit(
         raise NeedsFloat64
     if task.settings.trial:
         return point.objective, gap
-    # The objective feels them in first order.
+    # The objective feels them in first order. Its margin stays just within what `tol` leaves.
     room = abs(task.settings.tol * point.objective - gap) * 0.99
     rest, margin = _recount(work, model, scores, G, room, task.settings.seed)
     return point.C * point.loss + rest, gap + margin

@@ -21,6 +21,7 @@ from klr_fast._typing import Array, Matrix
 # error in it, which is about the precision times the root of the rank.
 _FLOOR = {4: 3e-4, 8: 1e-13}
 # Added functions with squared norms below this many units of rounding are mostly cancellation.
+# In float32 that is 1e-3, which only smooth problems fall below, so others are spared the cleaning.
 _FAINT = 1e4
 # The most columns that the primitives hold in registers at a time.
 _STRIP = 64
@@ -229,7 +230,8 @@ class GrowingBasis(Basis):
     def _clean(self, R: Array) -> None:
         """Remove the rounding errors of new functions' values that the gradient would feel most.
 
-        G is nearly all on the pivots and the atoms, where exact values would sum to zero.
+        The gradient sums the values against the weighted residuals. Those are nearly a combination
+        of the pivots' rows and the atoms, against which exact values would sum to zero.
         """
         R[:, self.positions] = 0
         if self.size > self.n_pivots:

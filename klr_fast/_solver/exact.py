@@ -179,7 +179,7 @@ class ExactSolver(Solver):
         expected, goal = outsides[-1] * _rate(outsides) ** 2, self.gap_goal
         last = expected < 2 * goal < 2 * self.gap
         inside = 0.3 * max(goal, expected) / self.point.objective if last else np.inf
-        self.descend(self._reduction(stiffness) if self.gap > goal else _REDUCTION, inside)
+        self.descend(self._reduction(stiffness), inside)
 
     def _bound(self) -> tuple[float, float]:
         """Bound the gap outside the basis without a pass; and sum the curvature out there."""
