@@ -81,6 +81,10 @@ def test_rbf_kernel_is_a_drop_in():
         np.testing.assert_allclose(rbf_kernel(*args), pairwise.rbf_kernel(*args), rtol=1e-12)
 
 
+def test_a_negative_zero_is_a_gamma_of_zero():
+    np.testing.assert_array_equal(rbf_kernel(np.eye(5), gamma=-0.0), np.ones((5, 5)))
+
+
 def test_parameters_of_the_functions():
     X = rows(10)
     with pytest.raises(TypeError, match="degree"):
