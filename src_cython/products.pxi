@@ -28,16 +28,20 @@ ctypedef fused Height:
     Rows6
 
 cdef enum:
-    # With narrower vectors BLAS wins, since it picks its own instruction set.
-    OWN_LOOPS = VECTOR_BYTES >= 32
     # Scores whose sums with four rows fit in the registers.
     MOST_DOTTED = 3 + 3 * (VECTOR_BYTES // 64)
-    STRIP_LINES = STRIP_BYTES // CACHE_LINE
+    STRIP_LINES = (STRIP_BYTES + CACHE_LINE - 1) // CACHE_LINE
 
 cdef struct Ahead:
     # The next address to fetch, which need not be valid, and the step to the one after.
     size_t address
     size_t hop
+
+
+cdef inline bint own_loops(Py_ssize_t k) noexcept nogil:
+    """Whether to do without BLAS for k scores. It may pick wider vectors than the baseline build
+    has. But for several scores it copies the tile first, which takes over a dozen to repay."""
+    return VECTOR_BYTES >= 32 or 1 < k <= 12
 
 
 cdef inline Ahead plan_ahead(size_t address, size_t n_bytes, size_t n_fetches) noexcept nogil:
@@ -86,7 +90,7 @@ cdef void add_left(
     Py_ssize_t m, Py_ssize_t n, real* out, Py_ssize_t ld_out, size_t wanted, size_t n_wanted,
 ) noexcept nogil:
     """out (k x n) += u (k x m) @ tile (m x n), while fetching `n_wanted` bytes from `wanted`."""
-    cdef Py_ssize_t width = STRIP_BYTES // sizeof(real), n_strips = OWN_LOOPS * n // width
+    cdef Py_ssize_t width = STRIP_BYTES // sizeof(real), n_strips = own_loops(k) * n // width
     cdef Py_ssize_t n_groups = (k + 5) // 6, group, c, height, strip, j
     cdef Ahead ahead = plan_ahead(wanted, n_wanted, STRIP_LINES * m * n_strips * n_groups)
     cdef const real* a
@@ -218,7 +222,7 @@ cdef void set_right(
     cdef char memory[9 * ROWS * 64 + CACHE_LINE]  # six scores of the widest vectors, and half that
     cdef real* partial = <real*>(memory + (CACHE_LINE - <size_t>memory % CACHE_LINE))
     cdef real ramp[2 * 16]
-    cdef Py_ssize_t n_groups = OWN_LOOPS * ((k - 1) // MOST_DOTTED + 1), c = 0, group, height, j
+    cdef Py_ssize_t n_groups = own_loops(k) * ((k - 1) // MOST_DOTTED + 1), c = 0, group, height, j
     cdef size_t hop = fetch * VECTOR_BYTES // max(1, n_groups), n_hops
     cdef const real* b
     cdef Panel panel
@@ -240,11 +244,11 @@ cdef void set_right(
             dot_rows(<Rows6*>NULL, b, ld_v, &L, ramp, partial, hop, n_hops)
         sum_vectors(partial, height, L.n_rows, out + c * ROWS)
         c += height
-    if not OWN_LOOPS:
+    if not own_loops(k):
         memset(out, 0, k * ROWS * sizeof(real))
     for j in range(L.n_panels - 1, -1, -1):
         panel = L.panels[j]
-        if not OWN_LOOPS or panel.width * sizeof(real) < VECTOR_BYTES:
+        if not own_loops(k) or panel.width * sizeof(real) < VECTOR_BYTES:
             b = <const real*>panel.data + L.first * panel.ld
             if k == 1:
                 gemv(True, L.n_rows, panel.width, b, panel.ld, v + panel.start, out)

@@ -72,7 +72,8 @@ cdef Method choose_method(
     cdef double overhead = 12 + d * (2.0 * VECTOR_BYTES / sizeof(real)) * (
         1.0 / max(1, min(n_rows, <Py_ssize_t>N_COMPRESSED)) + 1.0 / max(1, n_columns)
     )
-    if spec.reduction == SQEUCLIDEAN and OWN_LOOPS and 2 * overhead < d <= MOST_SKIPPING:
+    # Skipping with narrower vectors would not beat BLAS, which picks its own.
+    if spec.reduction == SQEUCLIDEAN and VECTOR_BYTES >= 32 and 2 * overhead < d <= MOST_SKIPPING:
         if overhead + 2.5 * find_usual(X, usual) < d:
             return SKIPPING
     # Direct differences cost two operations a feature and BLAS one, but it adds fixed work per
