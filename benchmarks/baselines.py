@@ -19,6 +19,7 @@ from sklearn.svm import SVC
 from klr_fast import _primitives as primitives
 
 OURS, TWIN, TEXTBOOK = "klr_fast", "NumPy primitives", "textbook NumPy"
+LIMITED = f"{OURS}, max_memory=2GB"
 SVMS = ("SVC", "intelex SVC")
 
 

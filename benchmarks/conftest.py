@@ -1,6 +1,8 @@
 """Options, and the one way in which everything is timed and scored."""
 
+import ctypes
 import gc
+import platform
 import signal
 import time
 from contextlib import contextmanager, nullcontext
@@ -50,10 +52,11 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def reset_peak_memory():
-    """Return a function that gives the growth of the peak resident size in MB, on Linux."""
+    """Return a function that gives the growth of the peak resident size in MB, with glibc."""
     reset = Path("/proc/self/clear_refs")
-    if not reset.exists():
+    if not reset.exists() or platform.libc_ver()[0] != "glibc":
         return lambda: None
+    ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse, unseen, what earlier cases freed
     reset.write_text("5")
     before = psutil.Process().memory_info().rss
 

@@ -9,7 +9,7 @@ import psutil
 from pytest_benchmark.plugin import get_cpu_info
 
 from benchmarks import charts, targets
-from benchmarks.baselines import OURS, SVMS, TWIN
+from benchmarks.baselines import LIMITED, OURS, SVMS, TWIN
 from benchmarks.results import Results, duration, load, markdown, table
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -20,19 +20,26 @@ _SOURCES = {
 }
 # Contenders that are klr_fast too, or that do other work.
 _NO_RIVALS = ("AVX2", "baseline", "KernelSVC", "one ", OURS)
-_VARIANTS = {"KernelSVC": SVMS, "AVX2 build": (*SVMS, TWIN), "baseline build": (TWIN,)}
+_VARIANTS = {
+    "KernelSVC": SVMS,
+    "AVX2 build": (*SVMS, TWIN),
+    "baseline build": (TWIN,),
+    LIMITED: SVMS,
+}
 
 
 def _losses(results: Results) -> str:
-    """List every peer that was faster, or whose model was better by over 0.2 points or 1%."""
+    """List what beat us, by the margins that benchmarks.md.in states."""
     rows = []
     for case, records in results.items():
-        ours, notes = records.get(OURS), []
+        ours, notes, sizes = records.get(OURS), [], {}
         for who, peer in records.items():
             if ours is None or who.startswith(_NO_RIVALS) or peer.get("timed_out"):
                 continue
             if peer["seconds"] < ours["seconds"]:
                 notes.append(f"{who} takes {duration(peer)} against {duration(ours)}")
+            if peer["peak_mb"] is not None and (ours["peak_mb"] or 0) > peer["peak_mb"] + 50:
+                sizes[who] = peer["peak_mb"]
             if peer.get("accuracy", 0) > ours.get("accuracy", 1) + 0.002:
                 notes.append(
                     f"{who} has accuracy {peer['accuracy']:.3f} against {ours['accuracy']:.3f}"
@@ -41,6 +48,9 @@ def _losses(results: Results) -> str:
                 notes.append(
                     f"{who} has log-loss {peer['log_loss']:.4f} against {ours['log_loss']:.4f}"
                 )
+        if sizes:
+            size, who = min((size, who) for who, size in sizes.items())
+            notes.append(f"{who} needs {size:,.0f} MB against {records[OURS]['peak_mb']:,.0f}")
         for variant, rivals in _VARIANTS.items():
             mine = records.get(variant)
             notes += [

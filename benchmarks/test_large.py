@@ -6,11 +6,10 @@ import pytest
 from distributed import Client, LocalCluster
 
 from benchmarks import baselines, data
-from benchmarks.baselines import OURS
+from benchmarks.baselines import LIMITED, OURS
 from klr_fast import KLR, kernel_matmul
 
 pytestmark = pytest.mark.slow
-LIMITED = f"{OURS}, max_memory=2GB"
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,12 @@ from klr_fast import KLR, KernelSVC
 BUILDS = {TWIN: "numpy", "AVX2 build": "avx2", "baseline build": "baseline"}
 SLOW_PEERS = ["calibrated SVC", "calibrated intelex SVC", "Nystroem, lbfgs", "Nystroem, newton-cg"]
 SLOW = [pytest.param(who, marks=pytest.mark.slow) for who in SLOW_PEERS]
+#: The rows and C of every standard or further task with 10,000 rows or more.
+LONG_FITS = {
+    name: (n_rows, C)
+    for name, n_rows, C in [*((name, *size) for name, size in data.STANDARD.items()), *data.FURTHER]
+    if n_rows >= 10_000
+}
 
 
 def fit(measure, case, who, task, C):
@@ -89,9 +95,10 @@ def test_further(measure, name, n_rows, C, who):
 
 
 @pytest.mark.parametrize("who", [OURS, "one thread"])
-@pytest.mark.parametrize("name", ["adult", "mnist", "letter"])
+@pytest.mark.parametrize("name", LONG_FITS)
 def test_threads(measure, name, who):
-    task, model = data.standard(name), KLR(C=data.STANDARD[name][1])
+    n_rows, C = LONG_FITS[name]
+    task, model = data.load(name, n_rows), KLR(C=C)
     with threadpool_limits(2 if who == OURS else 1):
         measure(f"threads: {name}", who, lambda: model.fit(task.X, task.y))
 
