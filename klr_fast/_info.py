@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info
 
 from klr_fast import _primitives as primitives
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def build_info() -> dict[str, Any]:

@@ -18,6 +18,8 @@ class Loss:
     name: str
     #: Second derivatives by each score, from the residuals.
     curvature: Callable[[Array], Array]
+    #: A bound on the eigenvalues of one row's Hessian.
+    max_curvature: float
     #: Whether the scores share one distribution, so that adding a constant to all changes nothing.
     coupled: bool = False
     #: Whether predictions are probabilities. They then move as the residuals do; otherwise they
@@ -39,7 +41,7 @@ def _twice_active(residual: Array) -> Array:
     return 2.0 * (residual != 0)
 
 
-LOGISTIC = Loss("logistic", _variance, probabilistic=True)
-SOFTMAX = Loss("softmax", _variance, coupled=True, probabilistic=True)
-SQUARED_HINGE = Loss("squared_hinge", _twice_active, kinked=True)
-SQUARED_ERROR = Loss("squared_error", np.ones_like, quadratic=True)
+LOGISTIC = Loss("logistic", _variance, 0.25, probabilistic=True)
+SOFTMAX = Loss("softmax", _variance, 0.5, coupled=True, probabilistic=True)
+SQUARED_HINGE = Loss("squared_hinge", _twice_active, 2.0, kinked=True)
+SQUARED_ERROR = Loss("squared_error", np.ones_like, 1.0, quadratic=True)

@@ -7,40 +7,73 @@ import numpy as np
 from scipy import sparse
 from sklearn.metrics import pairwise
 from sklearn.utils import check_array
+from sklearn.utils.parallel import Parallel, delayed
 
 from klr_fast import _primitives as primitives
-from klr_fast._checks import check_rows, refuse_masked, result_dtype
+from klr_fast._checks import (
+    check_function_rows,
+    check_objects,
+    check_rows,
+    holds_objects,
+    names_of,
+    order_by_name,
+    refuse_masked,
+    refuse_nat,
+    result_dtype,
+)
 from klr_fast._kernels import named
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
 from klr_fast._kernels.compiled import CompiledKernel
+from klr_fast._kernels.external import ObjectKernel, row_positions
 from klr_fast._memory import free_memory
-from klr_fast._slicing import spans, take
+from klr_fast._slicing import count_rows, spans, take
 from klr_fast._typing import Array, Matrix
+from klr_fast._user_code import UserErrors
 
 # From this many features, computing half of a symmetric matrix repays copying the other half.
 _MIRROR_FEATURES = 100
 
 
-def _check_pair(X: Any, Y: Any) -> tuple[Matrix, Matrix]:
-    same = Y is None or Y is X
-    X = check_rows(X)
-    Y = X if same else check_rows(Y, "Y")
-    if X.shape[1] != Y.shape[1]:
-        raise ValueError(f"X has {X.shape[1]} features, but Y has {Y.shape[1]}.")
-    return X, Y
+def _check_pair(X: Any, Y: Any, check: Callable[..., Matrix]) -> tuple[Matrix, Matrix]:
+    """Check two tables. Frames with the same names in another order are matched by name."""
+    rows = check(X)
+    if Y is None or Y is X:
+        return rows, rows
+    others, names = check(Y, "Y"), names_of(X)
+    if rows.shape[1] != others.shape[1]:
+        raise ValueError(f"X has {rows.shape[1]} features, but Y has {others.shape[1]}.")
+    if names and set(names) == set(names_of(Y) or ()):
+        others = others[:, order_by_name(Y, names, "Y")]
+    return rows, others
 
 
-def _build(name: str, params: dict[str, Any], X: Matrix, Y: Matrix) -> tuple[Kernel, np.dtype]:
-    """Return the kernel, and the precision in which to evaluate it."""
+def _named(
+    name: str, params: dict[str, Any], X: Any, Y: Any
+) -> tuple[Kernel, Matrix, Matrix, np.dtype]:
+    """Return a named kernel, its checked rows, and the precision in which to evaluate it."""
+    names, (X, Y) = names_of(X), _check_pair(X, Y, check_rows)
     if unknown := set(params) - set(named.PARAMETERS[name]):
         raise TypeError(f"The {name} kernel takes no parameter {sorted(unknown)}.")
-    gamma = named.check_gamma(params.get("gamma"), name, X.shape[1])
+    gamma = named.check_gamma(params.get("gamma"), name, X.shape[1], names)
     named.check_shape(params)
     kernel = named.named_kernel(name, **{**params, "gamma": gamma}).near(X, Y)
     plain = np.ndim(gamma) == 0 and not (sparse.issparse(X) or sparse.issparse(Y))
     # With a more extreme gamma, the distances that matter leave float32's range.
     fits = plain and isinstance(kernel, CompiledKernel) and 1e-25 < gamma < 1e25
-    return kernel, result_dtype(X, Y) if fits else FLOAT64
+    return kernel, X, Y, result_dtype(X, Y) if fits else FLOAT64
+
+
+def _function(
+    function: Callable[..., Any], params: dict[str, Any], rowwise: bool, X: Any, Y: Any
+) -> tuple[Kernel, Matrix, Matrix, np.dtype]:
+    """As `_named`, for a user's function of two rows, or of two blocks of them."""
+    kernel, Y = named.function_kernel(function, params, rowwise), X if Y is None else Y
+    if not (holds_objects(X) or holds_objects(Y)):
+        return kernel, *_check_pair(X, Y, check_function_rows), FLOAT64
+    X, Y = check_objects(X), check_objects(Y, "Y")
+    rows = row_positions(count_rows(X))
+    others = rows if Y is X else row_positions(count_rows(Y))
+    return ObjectKernel(kernel, X, Y), rows, others, FLOAT64
 
 
 def _gram(kernel: Kernel, X: Matrix, Y: Matrix, working: np.dtype) -> Array:
@@ -69,6 +102,23 @@ def _gram(kernel: Kernel, X: Matrix, Y: Matrix, working: np.dtype) -> Array:
         primitives.mirror(K)
     if X is Y and kernel.stationary:
         np.fill_diagonal(K, 1)
+    return K
+
+
+def _pair_by_pair(
+    function: Callable[..., Any], params: dict[str, Any], X: Any, Y: Any, n_jobs: int | None
+) -> Array:
+    """Compute the matrix of a user's function of two rows, which is taken to be symmetric."""
+    kernel, X, Y, _ = _function(function, params, True, X, Y)
+    n, Q = X.shape[0], kernel.points(Y)
+    K = np.empty((n, Y.shape[0]), result_dtype(X, Y))
+    cuts = [(rows, slice(0, rows.stop if X is Y else Y.shape[0])) for rows in spans(n, 16)]
+    with UserErrors():
+        jobs = (delayed(kernel.block)(X[rows], Q[columns]) for rows, columns in cuts)
+        for cut, block in zip(cuts, Parallel(n_jobs, prefer="threads")(jobs), strict=True):
+            K[cut] = block
+    if X is Y:
+        primitives.mirror(K)
     return K
 
 
@@ -110,12 +160,15 @@ def pairwise_kernels(
     array([[ 4., 36.]])
     """
     name = named.name_of(metric)
-    if name is None or name == "precomputed":
+    if name == "precomputed":
+        refuse_masked(X=X)
         return pairwise.pairwise_kernels(X, Y, metric=metric, n_jobs=n_jobs, **params)
+    if name is None:
+        assert callable(metric)
+        return _pair_by_pair(metric, params, X, Y, n_jobs)
     if filter_params:
         params = {key: params[key] for key in named.PARAMETERS[name] if key in params}
-    X, Y = _check_pair(X, Y)
-    kernel, working = _build(name, params, X, Y)
+    kernel, X, Y, working = _named(name, params, X, Y)
     with primitives.own_cores(), np.errstate(over="ignore"):
         return _gram(kernel, X, Y, working)
 
@@ -179,18 +232,18 @@ def kernel_matmul(
     name = named.name_of(kernel)
     if name == "precomputed":
         raise ValueError("kernel_matmul computes the kernel; multiply a precomputed one with @.")
-    X, Y = _check_pair(X, Y)
-    refuse_masked(V=V)
-    V = check_array(V, ensure_2d=False, dtype=[np.float64, np.float32], input_name="V")
-    if len(V) != Y.shape[0]:
-        raise ValueError(f"V has {len(V)} rows, but Y has {Y.shape[0]}.")
     if name is None:
         assert callable(kernel)
-        built, working = named.function_kernel(kernel, params, rowwise=False), FLOAT64
+        built, X, Y, working = _function(kernel, params, False, X, Y)
     else:
-        built, working = _build(name, params, X, Y)
+        built, X, Y, working = _named(name, params, X, Y)
+    refuse_masked(V=V)
+    floats = [np.float64, np.float32]
+    V = refuse_nat("V", V, check_array(V, ensure_2d=False, dtype=floats, input_name="V"))
+    if len(V) != Y.shape[0]:
+        raise ValueError(f"V has {len(V)} rows, but Y has {Y.shape[0]}.")
     dtype = result_dtype(X, Y, V)
-    with primitives.own_cores(), np.errstate(over="ignore", invalid="ignore"):
+    with UserErrors(), primitives.own_cores(), np.errstate(over="ignore", invalid="ignore"):
         values = built.expand(X, Y, V.reshape(len(V), -1).T, np.promote_types(working, dtype))
         result = check_finite(np.ascontiguousarray(values.T, dtype))
     return result[:, 0] if V.ndim == 1 else result

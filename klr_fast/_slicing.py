@@ -1,6 +1,7 @@
 """Cutting rows into pieces of bounded size and duration."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -22,6 +23,27 @@ def spans(n: int, step: float) -> list[slice]:
 def take(X: Matrix, rows: slice) -> Matrix:
     """X[rows], without the copy that a sparse matrix would make of all its rows."""
     return X if rows.stop - rows.start == X.shape[0] else X[rows]
+
+
+def count_rows(data: Any) -> int:
+    """Count the rows of an array, a frame or a sequence."""
+    return data.shape[0] if hasattr(data, "shape") else len(data)
+
+
+def take_rows(data: Any, positions: Array) -> Any:
+    """Return some rows of an array, a frame or a sequence, in the same kind of container."""
+    if hasattr(data, "iloc"):
+        return data.iloc[positions]
+    return data[positions] if hasattr(data, "shape") else [data[i] for i in positions]
+
+
+def each_row(data: Any) -> list[Any]:
+    """Split an array, a frame or a sequence into single rows. A sparse row keeps two dimensions."""
+    if sparse.issparse(data):
+        return [data[[i]] for i in range(data.shape[0])]
+    if hasattr(data, "iloc"):
+        return [data.iloc[i] for i in range(len(data))]
+    return data.rows(named=True) if hasattr(data, "columns") else list(data)
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:

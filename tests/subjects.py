@@ -32,6 +32,8 @@ def build(name, C=10.0, gamma="scale", kernel="rbf", **params):
     if name.endswith("CV"):
         own = {f"{penalty}s": [value], "gammas": [gamma]}
         own["cv"] = KFold(2, shuffle=True, random_state=0)
+        if "Ridge" in name:
+            own["fit_intercept"] = False  # as the plain estimator has it
     else:
         own = {penalty: value, "gamma": gamma}
     if name == "KernelSVC":

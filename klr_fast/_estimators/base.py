@@ -3,7 +3,6 @@
 import copy
 import math
 import numbers
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,36 +10,47 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state, check_scalar
-from sklearn.utils.validation import check_X_y, validate_data
 
-from klr_fast._checks import (
-    ROWS,
-    check_real,
-    check_rows,
-    check_weights,
-    is_dask,
-    refuse_masked,
-    tidy,
-)
+from klr_fast._checks import check_function_rows, check_real, check_rows, is_dask, order_by_name
+from klr_fast._estimators.model import Model
 from klr_fast._estimators.monitor import Monitor
 from klr_fast._estimators.needs import least_memory
 from klr_fast._estimators.predictor import Predictor
-from klr_fast._estimators.recipe import gamma_of, make_recipe
-from klr_fast._estimators.table import LocalTable, Table
+from klr_fast._estimators.reading import read_table
+from klr_fast._estimators.recipe import Recipe, build_kernel, make_recipe
+from klr_fast._estimators.reporting import fit_info, warn_of
+from klr_fast._estimators.stored import FIT_INFO
+from klr_fast._estimators.table import Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._estimators.training import train
 from klr_fast._losses import Loss
 from klr_fast._memory import most_threads, parse_size, require
 from klr_fast._primitives import own_cores
-from klr_fast._solver.problem import Expansion, Settings, Solution
-from klr_fast._typing import Array, Matrix
+from klr_fast._slicing import take_rows
+from klr_fast._solver.problem import Expansion, Result, Settings
+from klr_fast._typing import Matrix
+from klr_fast._user_code import UserErrors, call_user
+
+#: Each solved problem's targets, with its model in the user's units.
+Parts = list[tuple[Targets, Expansion]]
 
 
-def _check_part(checks: dict[str, Any], X: Any, y: Any, weight: Any) -> tuple[Matrix, Array, Array]:
-    X, y = check_X_y(X, y, **ROWS, **checks)
-    return tidy(X), y, check_weights(weight, len(y))
+def held_centres(recipe: Recipe, table: Table, centres: Matrix) -> Any:
+    """Convert the solver's centres to the form in which a model holds them."""
+    if recipe.objects:
+        return take_rows(table.objects, centres[:, 0])
+    if recipe.kernel == "precomputed":
+        return centres
+    if callable(recipe.kernel):
+        return build_kernel(recipe).points(centres)
+    if sparse.issparse(centres):
+        return centres.astype(np.float64, copy=False)
+    return np.ascontiguousarray(centres, np.float64)
+
+
+def _entries(X: Any) -> Any:
+    return X.data if sparse.issparse(X) else X
 
 
 class KernelModel(Predictor):
@@ -71,8 +81,8 @@ class KernelModel(Predictor):
         """Return the `_metrics` on held-out rows."""
         raise NotImplementedError
 
-    def _store(self, models: list[tuple[Targets, Expansion]], table: Table) -> None:
-        """Set the attributes of the model."""
+    def _assemble(self, recipe: Recipe, parts: Parts, table: Table) -> Model:
+        """Make one model of the problems' solutions. It may share memory with the table."""
         raise NotImplementedError
 
     def __sklearn_tags__(self) -> Any:
@@ -97,7 +107,7 @@ class KernelModel(Predictor):
         ----------
         X : {array-like, sparse matrix, Dask array} of shape (n_samples, n_features)
             The training rows, or their kernel matrix if ``kernel="precomputed"``. A Dask array
-            needs ``n_components``.
+            needs ``n_components``. A kernel function also takes a list of any objects.
         y : array-like of shape (n_samples,)
             The targets. Ridge also takes shape (n_samples, n_targets).
         sample_weight : array-like of shape (n_samples,), default=None
@@ -108,7 +118,7 @@ class KernelModel(Predictor):
             Their targets.
         callback : callable, default=None
             Called after each iteration with a fitted copy of the estimator as it stands. Returning
-            True ends the fit.
+            True ends the fit, and any exception reaches the caller.
 
         Returns
         -------
@@ -121,11 +131,12 @@ class KernelModel(Predictor):
             raise TypeError("X_val and y_val must be in memory, not Dask collections.")
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function; got {callback!r}.")
-        fresh = self._blank()
-        with own_cores():
-            table = fresh._read(X, y, sample_weight)
+        earlier, fresh = copy.copy(self), self._blank()
+        held_out = None if X_val is None else (X_val, y_val)
+        with UserErrors(), own_cores():
+            table = read_table(fresh, X, y, sample_weight, self._y_checks)
             with own_cores(most_threads(self.max_memory, table.row_width)):
-                fresh._fit_table(table, self, None if X_val is None else (X_val, y_val), callback)
+                fresh._fit_table(table, earlier, held_out, callback)
         self.__dict__ = fresh.__dict__
         return self
 
@@ -145,43 +156,23 @@ class KernelModel(Predictor):
             check_scalar(self.random_state, "random_state", numbers.Integral, min_val=0)
         parse_size(self.max_memory)
 
-    def _read(self, X: Any, y: Any, sample_weight: Any) -> Table:
-        """Check the training data, and note its width and its feature names."""
-        if not is_dask(X):
-            if is_dask(y) or is_dask(sample_weight):
-                raise TypeError("y and sample_weight can be Dask arrays only if X is one.")
-            refuse_masked(X=X, y=y)
-            X, y = validate_data(self, X, y, **ROWS, **self._y_checks)
-            if sparse.issparse(y):
-                y = y.toarray()
-            return LocalTable(tidy(X), y, check_weights(sample_weight, len(y)))
-        if self.n_components is None or self.__sklearn_tags__().input_tags.pairwise:
+    def _landmarks(self, recipe: Recipe, table: Table) -> int | Matrix | None:
+        given = self.n_components
+        if given is None or np.isscalar(given):
+            return None if given is None else int(given)  # type: ignore[arg-type]
+        if recipe.kernel == "precomputed" or recipe.objects:
             raise ValueError(
-                "An exact or precomputed fit needs all rows in one process, and will not gather a "
-                "Dask array. Set n_components, such as 1000, or pass X.compute()."
+                "With a precomputed kernel, or rows that are no table of numbers, n_components "
+                "must be a number."
             )
-        from klr_fast._estimators.dask_data import DaskTable
-
-        table = DaskTable(X, y, sample_weight, partial(_check_part, self._y_checks))
-        self.n_features_in_ = table.n_features
-        return table
-
-    def _landmarks(self, table: Table) -> int | Matrix | None:
-        if self.n_components is None or np.isscalar(self.n_components):
-            return None if self.n_components is None else int(self.n_components)  # type: ignore[arg-type]
-        if self._recipe[0] == "precomputed":
-            raise ValueError("With a precomputed kernel, n_components must be a number.")
-        landmarks = check_rows(self.n_components, "n_components")
+        check = check_function_rows if callable(recipe.kernel) else check_rows
+        landmarks = check(given, "n_components")
         if landmarks.shape[1] != table.n_features:
             raise ValueError(
                 f"The landmarks in n_components have {landmarks.shape[1]} features, but X has "
                 f"{table.n_features}."
             )
-        return landmarks
-
-    def _set_kernel(self, table: Table) -> None:
-        self._recipe = make_recipe(self, self.gamma, table, self._rowwise)
-        self.gamma_ = gamma_of(self._recipe)
+        return landmarks[:, order_by_name(given, table.names, "n_components")]
 
     def _settings(self, loss: Loss, table: Table) -> Settings:
         seed = self.random_state
@@ -191,14 +182,16 @@ class KernelModel(Predictor):
         memory = table.memory(self.max_memory)
         return Settings(loss, bool(self.fit_intercept), self.tol, max_iter, int(seed), memory)
 
-    def _guess(self, earlier: "KernelModel", targets: Targets) -> Expansion | None:
+    def _guess(
+        self, earlier: "KernelModel", recipe: Recipe, table: Table, targets: Targets
+    ) -> Expansion | None:
         """Convert an earlier fit to a start for this one, if it can serve."""
         if not (self.warm_start and earlier.__sklearn_is_fitted__()):
             return None
-        same = earlier.n_features_in_ == self.n_features_in_
-        if not same or earlier._recipe[0] != self._recipe[0]:
-            return None
-        guess = targets.encode_guess(earlier._model())
+        model, widths = earlier._model, {vars(e).get("n_features_in_") for e in (self, earlier)}
+        same = model.recipe.kernel == recipe.kernel and model.recipe.objects == recipe.objects
+        start = model.as_start(table.n_rows) if same and len(widths) == 1 else None
+        guess = start and targets.encode_guess(start)
         return guess and replace(guess, intercept=guess.intercept * self.fit_intercept)
 
     def _fit_table(
@@ -209,98 +202,72 @@ class KernelModel(Predictor):
         callback: Callable[[Any], Any] | None,
     ) -> None:
         problems = self._problems(table)
-        self._set_kernel(table)
-        landmarks = self._landmarks(table)
+        recipe = make_recipe(self, self.gamma, table, self._rowwise)
+        landmarks = self._landmarks(recipe, table)
         if len(problems) > 1 and (held_out or callback):
             raise ValueError("X_val and callback need the same alpha for all targets.")
         sets = ("train", "val") if held_out else ("train",)
         columns = ["objective", "gap", "time", *(f"{s}_{m}" for s in sets for m in self._metrics)]
-        self.objective_ = self.dual_gap_ = 0.0
-        models, settings = [], self._settings(problems[0][1], table)
+        settings = self._settings(problems[0][1], table)
         k = max(targets.n_scores for targets, _, _ in problems)
         advice = ", or set n_components" if landmarks is None else ""
-        require(least_memory(table, k, self._recipe, landmarks), settings.memory, advice)
+        require(least_memory(table, k, recipe, landmarks), settings.memory, advice)
+        solved = []
         with Monitor(columns, self.tol, bool(self.verbose)) as monitor:
-            for targets, loss, C in problems:
-                settings = replace(settings, loss=loss)
+            for targets, _, C in problems:
                 monitor.total_weight, monitor.unit = table.n_rows, targets.scale**2
                 if held_out or callback:
                     monitor.inspect = partial(
-                        self._inspect, table, targets, monitor, held_out, callback
+                        self._inspect, recipe, table, targets, monitor, held_out, callback
                     )
-                guess = self._guess(earlier, targets)
-                solved: list[Solution] = []
-                recipe = self._recipe
-                train(
-                    table, targets, recipe, landmarks, [C], settings, monitor, guess, solved.append
-                )
-                (solution,) = solved
-                monitor.on_gap(solution.objective, solution.gap)
-                self._warn_unless_converged(solution, monitor.n_iter)
-                self.objective_ += solution.objective * monitor.unit
-                self.dual_gap_ += solution.gap * monitor.unit
-                models.append((targets, targets.decode(solution.model)))
-        self.n_iter_, self.history_ = monitor.n_iter, monitor.history()
-        self._store_own(models, table)
+                guess = self._guess(earlier, recipe, table, targets)
+                (result,) = train(table, targets, recipe, landmarks, [C], settings, monitor, guess)
+                monitor.finish(result)
+                solved.append((targets, replace(result, scores=None)))
+        warn_of([result for _, result in solved], self.tol, self.max_iter, self._advice)
+        self._take_results(recipe, solved, table)
+        self._model, self.history_ = self._detached(self._model, table), monitor.history()
+
+    def _take_results(
+        self, recipe: Recipe, solved: list[tuple[Targets, Result]], table: Table
+    ) -> None:
+        """Set the model, and the attributes that describe its fit."""
+        parts = [(targets, targets.decode(result.model)) for targets, result in solved]
+        self._model = self._assemble(recipe, parts, table)
+        self.objective_ = sum(result.objective * targets.scale**2 for targets, result in solved)
+        self.dual_gap_ = sum(result.gap * targets.scale**2 for targets, result in solved)
+        self.n_iter_ = max(result.progress.n_iter for _, result in solved)
+        self.fit_info_ = fit_info([result for _, result in solved])
 
     def _inspect(
         self,
+        recipe: Recipe,
         table: Table,
         targets: Targets,
         monitor: Monitor,
         held_out: tuple[Any, Any] | None,
         callback: Callable[[Any], Any] | None,
-        model: Expansion,
+        expansion: Expansion,
     ) -> bool:
         """Score the model so far, and show it to the callback."""
         so_far = copy.copy(self)
-        so_far._store_own([(targets, targets.decode(model))], table)
+        model = self._assemble(recipe, [(targets, targets.decode(expansion))], table)
+        so_far._model = self._detached(model, table)
         if held_out:
             scores = so_far._evaluate(*held_out)
             monitor.record(**{f"val_{name}": value for name, value in scores.items()})
         if callback is None:
             return False
-        so_far.n_iter_, so_far.history_ = monitor.n_iter, monitor.history()
+        so_far.history_, so_far.fit_info_ = monitor.history(), dict.fromkeys(FIT_INFO)
+        so_far.n_iter_ = len(so_far.history_["objective"])
         so_far.objective_, so_far.dual_gap_ = monitor.columns["objective"][-1], math.nan
-        return bool(callback(so_far))
+        return bool(call_user(callback, so_far))
 
-    def _warn_unless_converged(self, solution: Solution, n_iter: int) -> None:
-        if solution.interrupted:
-            return
-        share = solution.gap / solution.objective if solution.objective else 0.0
-        if not math.isfinite(share):
-            raise ValueError(f"The fit overflowed. Scale the features, or {self._advice}.")
-        if 0 < self.max_iter <= n_iter:
-            cure = f"It reached max_iter={self.max_iter}: raise that,"
-        elif share > max(self.tol, 1e-3):
-            cure = "Rounding errors prevent a smaller one, and the model may be poor:"
-        elif share > self.tol:
-            cure = "Rounding errors prevent a smaller one: raise tol,"
-        else:
-            return
-        warnings.warn(
-            f"The fit stopped with a duality gap of {share:.2g} times the objective, for "
-            f"tol={self.tol:g}. {cure} scale the features or {self._advice}.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
-
-    def _store_centres(self, model: Expansion) -> None:
-        """Keep the centres in float64, or for a precomputed kernel their positions."""
-        centres, self._support = model.centres, model.support
-        if sparse.issparse(centres):
-            self.X_fit_ = centres.astype(np.float64)
-        elif self._recipe[0] == "precomputed":
-            self.X_fit_ = centres
-        else:
-            self.X_fit_ = np.ascontiguousarray(centres, np.float64)
-
-    def _store_own(self, models: list[tuple[Targets, Expansion]], table: Table) -> None:
-        """As `_store`, but so that changing the input later cannot change the model."""
-        self._store(models, table)
-        for given in (getattr(table, "X", None), self.n_components):
-            dense = given is not None and not (
-                sparse.issparse(given) or sparse.issparse(self.X_fit_)
-            )
-            if dense and np.may_share_memory(self.X_fit_, given):
-                self.X_fit_ = self.X_fit_.copy()
+    def _detached(self, model: Model, table: Table) -> Model:
+        """Copy the centres if need be, so that changing the input later cannot change the model."""
+        inputs = getattr(table, "X", None), self.n_components
+        if model.recipe.objects or any(
+            np.may_share_memory(_entries(model.centres), _entries(given)) for given in inputs
+        ):
+            return replace(model, centres=copy.deepcopy(model.centres))
+        return model

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,22 +10,24 @@ from sklearn.utils import column_or_1d
 
 from klr_fast import _losses as losses
 from klr_fast import _primitives as primitives
-from klr_fast._checks import check_real
-from klr_fast._estimators.base import KernelModel
+from klr_fast._checks import check_real, refuse_masked
+from klr_fast._estimators.base import KernelModel, Parts, held_centres
 from klr_fast._estimators.docs import with_shared_docs
+from klr_fast._estimators.model import Model
+from klr_fast._estimators.recipe import Recipe
 from klr_fast._estimators.table import Table
 from klr_fast._estimators.targets import ClassTargets, Targets, find_classes
 from klr_fast._losses import Loss
-from klr_fast._solver.problem import Expansion
 from klr_fast._typing import Array
 
 
-def _decisions(scores: Array, dtype: np.dtype) -> Array:
+def _decisions(estimator: Any, scores: Array, dtype: np.dtype) -> Array:
     return (scores[0] if len(scores) == 1 else scores.T).astype(dtype)
 
 
-def _labels(classes: Array, scores: Array, dtype: np.dtype) -> Array:
-    return classes[(scores[0] > 0).astype(np.intp) if len(scores) == 1 else scores.argmax(axis=0)]
+def _labels(estimator: Any, scores: Array, dtype: np.dtype) -> Array:
+    best = (scores[0] > 0).astype(np.intp) if len(scores) == 1 else scores.argmax(axis=0)
+    return estimator.classes_[best]
 
 
 def _relative(scores: Array) -> Array:
@@ -36,12 +37,12 @@ def _relative(scores: Array) -> Array:
     return scores - scores.max(axis=0)
 
 
-def _probabilities(scores: Array, dtype: np.dtype) -> Array:
+def _probabilities(estimator: Any, scores: Array, dtype: np.dtype) -> Array:
     odds = np.exp(_relative(scores))
     return (odds / odds.sum(axis=0)).T.astype(dtype)
 
 
-def _log_probabilities(scores: Array, dtype: np.dtype) -> Array:
+def _log_probabilities(estimator: Any, scores: Array, dtype: np.dtype) -> Array:
     scores = _relative(scores)
     # Leaving the top class's 1 out of the sum keeps the digits of a log-probability near zero.
     top = scores == 0
@@ -71,19 +72,22 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         self.class_weight_ = targets.class_weight
         return [(targets, self._losses[targets.n_scores > 1], C)]
 
-    def _store(self, models: list[tuple[Targets, Expansion]], table: Table) -> None:
-        ((_, model),) = models
-        self._store_centres(model)
-        self.dual_coef_, self.intercept_ = model.coef, model.intercept
-        if self._recipe[0] == "linear":
-            self._coef = model.coef @ self.X_fit_
+    def _assemble(self, recipe: Recipe, parts: Parts, table: Table) -> Model:
+        ((_, part),) = parts
+        centres = held_centres(recipe, table, part.centres)
+        support = np.zeros(0, np.intp) if part.support is None else part.support
+        weights = part.coef @ centres if recipe.kernel == "linear" else None
+        return Model(recipe, part.coef, centres, part.intercept, support, weights)
 
-    def _model(self) -> Expansion:
-        return Expansion(self.dual_coef_, self.X_fit_, self.intercept_, self._support)
+    @property
+    def dual_coef_(self) -> Array:
+        """The coefficients of the kernel's columns, with a row for each score."""
+        return self._fitted.coef
 
     def _evaluate(self, X: Any, y: Any) -> dict[str, float]:
+        refuse_masked(y_val=y)
         y, k = column_or_1d(y), len(self.intercept_)
-        scores = self._predict(X, lambda scores, dtype: scores.T)
+        scores = self._predict(X, lambda _, scores, dtype: scores.T)
         if len(y) != len(scores) or not np.isin(y, self.classes_).all():
             raise ValueError("y_val must have a label for each row of X_val, and only those of y.")
         targets = (y == self.classes_[-k:, None]).astype(np.float64)
@@ -119,7 +123,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         -------
         ndarray of shape (n_samples,)
         """
-        return self._predict(X, partial(_labels, getattr(self, "classes_", np.zeros(0))))
+        return self._predict(X, _labels)
 
 
 class LogisticModel(KernelClassifier):

@@ -19,7 +19,8 @@ _SHARED = {
     coef0 : float, default=<coef0>
         Constant of the polynomial kernel.
     kernel_params : dict, default=None
-        ``{"nu": 0.5, 1.5 or 2.5}`` for the Matern kernel, or keyword arguments for a function.
+        Keyword arguments for a function. For a named kernel, any of its parameters, such as
+        ``{"nu": 2.5}`` for Matern; they take precedence over those above.
     fit_intercept : bool, default=<fit_intercept>
         Whether to add an unpenalised constant to each score.""",
     "class_weight": """class_weight : dict or "balanced", default=None
@@ -33,7 +34,7 @@ _SHARED = {
     tol : float, default=<tol>
         The largest duality gap to accept, as a share of the objective.
     max_iter : int, default=<max_iter>
-        The most L-BFGS steps to take; -1 sets no limit.
+        The most L-BFGS steps to take, for each value of the penalty; -1 sets no limit.
     random_state : int, RandomState or None, default=0
         Seeds the choice of pivots. An exact fit depends on it only within its tolerance.
     verbose : int, default=0
@@ -44,10 +45,15 @@ _SHARED = {
         The points at which the model's kernel columns are centred: training rows, or landmarks.
         For a precomputed kernel, one column with their positions among the training rows. An exact
         linear classifier may hold the rows of ``coef_`` here instead.
+    support_ : ndarray of shape (n_centres,) or (0,)
+        The centres' positions among the training rows; empty if they are not training rows.
     gamma_ : float, ndarray or None
         The gamma used, if the kernel has one.
     n_iter_ : int
-        L-BFGS steps taken.
+        L-BFGS steps taken; with an alpha for each target, the most that any of them took.
+    fit_info_ : dict
+        What the fit did: its "status", "route", "precision", "kernel_products", "planned_memory"
+        in bytes, and the "diagonal_shift" that an inexact kernel matrix needed.
     objective_ : float
         The objective's value at the model.
     dual_gap_ : float

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from klr_fast._solver.descent import Point
-from klr_fast._solver.problem import Expansion, Observer
+from klr_fast._solver.problem import Expansion, Observer, Result
 from klr_fast._typing import Array
 
 
@@ -23,7 +23,10 @@ class Monitor(Observer):
     """
 
     def __init__(self, columns: list[str], tol: float, verbose: bool) -> None:
+        #: The columns of the problem under way, and those of each finished one with its last row.
         self.columns: dict[str, list[float]] = {name: [] for name in columns}
+        self._finished: list[tuple[dict[str, list[float]], dict[str, float]]] = []
+        self._n_steps = 0
         self.inspect: Callable[[Expansion], bool] | None = None
         #: The solver's total weight, and the factor from its units of loss to the user's.
         self.total_weight = self.unit = 1.0
@@ -38,7 +41,25 @@ class Monitor(Observer):
             self._bar = tqdm(total=100, desc="fit", bar_format=layout, smoothing=0, miniters=0)
 
     def history(self) -> dict[str, Array]:
-        return {name: np.array(values, dtype=np.float64) for name, values in self.columns.items()}
+        """Add up the problems, iteration by iteration. One that has ended keeps its last values."""
+        runs = [*self._finished, (self.columns, {})]
+        history = {
+            name: np.zeros(max(len(run["time"]) for run, _ in runs)) for name in self.columns
+        }
+        for run, last in runs:
+            for name, values in run.items():
+                history[name][: len(values)] += values
+                history[name][len(values) :] += last.get(name, 0)
+        return history
+
+    def finish(self, result: Result) -> None:
+        """Close the current problem's history with its result."""
+        self.on_gap(result.objective, result.gap)
+        last = {name: values[-1] for name, values in self.columns.items() if values}
+        last["objective"], last["gap"] = result.objective * self.unit, result.gap * self.unit
+        last["train_loss"] = result.loss * self.unit / self.total_weight
+        self._finished.append((self.columns, last))
+        self.columns, self._start = {name: [] for name in self.columns}, time.perf_counter()
 
     def record(self, **values: float) -> None:
         for name in values.keys() & self.columns.keys():
@@ -46,6 +67,7 @@ class Monitor(Observer):
 
     def on_step(self, point: Point, model: Callable[[], Expansion]) -> bool:
         now = time.perf_counter()
+        self._n_steps += 1
         self.record(
             objective=point.objective * self.unit,
             gap=np.nan,
@@ -58,7 +80,7 @@ class Monitor(Observer):
             stop = self.inspect(model())
             self._start += time.perf_counter() - now
         if self._bar is not None:
-            self._show(f"iteration {self.n_iter}, objective {point.objective * self.unit:.6g}")
+            self._show(f"iteration {self._n_steps}, objective {point.objective * self.unit:.6g}")
         return stop
 
     def on_gap(self, objective: float, gap: float) -> None:
@@ -93,5 +115,5 @@ class Monitor(Observer):
         if self._bar is not None:
             if kind is None:
                 self._bar.update(100 - self._bar.n)
-                self._bar.set_postfix_str(f"{self.n_iter} iterations")
+                self._bar.set_postfix_str(f"{self._n_steps} iterations")
             self._bar.close()

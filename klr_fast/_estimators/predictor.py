@@ -1,98 +1,147 @@
-"""Prediction from a fitted model, in blocks of rows."""
+"""An estimator that holds a fitted model: its attributes, its pickles and its predictions."""
 
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from klr_fast._checks import (
-    ROWS,
-    is_dask,
-    refuse_masked,
-    result_dtype,
-    tidy,
-)
-from klr_fast._estimators.recipe import Recipe, build_kernel
-from klr_fast._estimators.stored import Stored
-from klr_fast._kernels.base import check_finite
+from klr_fast._checks import is_dask, result_dtype
+from klr_fast._estimators import stored
+from klr_fast._estimators.model import Model
+from klr_fast._estimators.reading import read_new_rows
+from klr_fast._estimators.recipe import gamma_of
+from klr_fast._kernels.base import FLOAT64
 from klr_fast._memory import most_threads, parse_size, prediction_bytes, require
 from klr_fast._primitives import own_cores
-from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans
-from klr_fast._solver.problem import Expansion
-from klr_fast._typing import Array, Matrix
+from klr_fast._slicing import CHUNK_ENTRIES, count_rows, row_width, spans
+from klr_fast._typing import Array
+from klr_fast._user_code import UserErrors
+
+#: Turns a fitted estimator's (k, n) scores into its answers, given the dtype for those.
+Finish = Callable[[Any, Array, np.dtype], Array]
 
 
-class Predictor(Stored):
-    """Scores K(x, X_fit_) @ dual_coef_.T + intercept_."""
+class Predictor(BaseEstimator):
+    """A fit replaces all attributes in one assignment, and never changes a model.
+
+    So a copy of the estimator is a consistent view of one fit, whatever other threads do.
+    """
 
     max_memory: Any
-    X_fit_: Matrix
-    intercept_: Any
-    _recipe: Recipe
-    _coef: Array
-
-    def _model(self) -> Expansion:
-        """Return the fitted model."""
-        raise NotImplementedError
+    _model: Model
+    #: In a search, a fold's held-out rows with the scores that the fit has left on them.
+    _held_out: tuple[Any, Array] | None = None
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "dual_coef_")
+        return "_model" in self.__dict__
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.pack(self.__dict__, list(self.get_params(deep=False)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(stored.unpack(state))
+
+    def _keep(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's arguments, given its `locals()`."""
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+
+    def _blank(self) -> Self:
+        """A copy without the results of any fit. Fitting that leaves this one usable meanwhile."""
+        blank = copy.copy(self)
+        for name in list(vars(blank)):
+            if name in ("_model", "_held_out") or (
+                name.endswith("_") and not name.startswith("__")
+            ):
+                delattr(blank, name)
+        return blank
+
+    @property
+    def _fitted(self) -> Model:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet.")
+        return self._model
+
+    @property
+    def X_fit_(self) -> Any:
+        """The points at which the model's kernel columns are centred."""
+        return self._fitted.centres
+
+    @property
+    def support_(self) -> Array | None:
+        """The positions of the training rows that the model holds."""
+        return self._fitted.support
+
+    @property
+    def gamma_(self) -> float | Array | None:
+        """The gamma used, if the kernel has one."""
+        return gamma_of(self._fitted.recipe)
 
     @property
     def coef_(self) -> Array:
         """The weights of the features, for the linear kernel only."""
-        if getattr(self, "_recipe", (None,))[0] != "linear":
+        model = self._fitted
+        if model.weights is None:
             raise AttributeError("coef_ exists only after a fit with the linear kernel.")
-        return self._coef
+        return model.weights[0] if model.flat else model.weights
 
-    def _scores(self, X: Matrix) -> Array:
-        """Return the (k, n) scores of checked rows."""
-        model = self._model()
-        if self._recipe[0] == "linear":
-            values = (X @ np.atleast_2d(self._coef).T).T
-        elif self._recipe[0] == "precomputed":
-            values = (X[:, model.centres[:, 0]] @ model.coef.T).T
-        else:
-            kernel = build_kernel(self._recipe).near(X, model.centres)
-            values = kernel.expand(X, model.centres, model.coef)
-        return check_finite(values + model.intercept[:, None])
+    @property
+    def intercept_(self) -> Any:
+        """The scores' constants."""
+        model = self._fitted
+        return float(model.intercept[0]) if model.flat else model.intercept
 
-    def _predict(self, X: Any, finish: Callable[[Array, np.dtype], Array]) -> Any:
-        """Apply `finish` to the (k, n) scores and the result's dtype, a block of rows at a time."""
-        check_is_fitted(self)
-        k = np.size(self.intercept_)
+    def _predict(self, X: Any, finish: Finish) -> Any:
+        """Apply `finish` to the scores of one and the same fit, a block of rows at a time."""
+        fitted = copy.copy(self)
+        if not fitted.__sklearn_is_fitted__():
+            check_is_fitted(fitted)
+        model = fitted._model
+        if fitted._held_out and X is fitted._held_out[0]:
+            return finish(fitted, fitted._held_out[1], FLOAT64)
         if is_dask(X):
             from klr_fast._estimators.dask_data import map_rows, whole_rows
 
             X = whole_rows(X)
-            validate_data(self, np.empty((0, X.shape[1])), reset=False, skip_check_array=True)
-            # The copy keeps the lazy result true to this fit, whatever becomes of the estimator.
-            function = partial(Predictor._predict, copy.copy(self), finish=finish)
-            return map_rows(function, X, finish(np.zeros((k, 1)), result_dtype(X)))
-        refuse_masked(X=X)
-        X = tidy(validate_data(self, X, reset=False, **ROWS))
-        n, dtype = X.shape[0], result_dtype(X)
+            validate_data(fitted, np.empty((0, X.shape[1])), reset=False, skip_check_array=True)
+            sample = finish(fitted, np.zeros((len(model.coef), 1)), result_dtype(X))
+            return map_rows(partial(Predictor._predict, fitted, finish=finish), X, sample)
+        X = read_new_rows(fitted, X, model.recipe)
+        with UserErrors(), np.errstate(over="ignore", invalid="ignore"):
+            if model.recipe.objects:
+                with own_cores():
+                    return np.ascontiguousarray(finish(fitted, model.scores(X), FLOAT64))
+            return fitted._predict_blocks(X, finish)
+
+    def _predict_blocks(self, X: Any, finish: Finish) -> Array:
+        model, n, dtype = self._model, X.shape[0], result_dtype(X)
         if limit := parse_size(self.max_memory):
-            require(prediction_bytes(X, self.X_fit_.shape[0]), limit)
-        by_matrix = self._recipe[0] in ("linear", "precomputed")
-        # A slice of sparse rows is a copy, and long text labels are held twice.
-        copies = 4 if sparse.issparse(X) else by_matrix
+            require(prediction_bytes(X, count_rows(model.centres)), limit)
+        # These kernels convert a whole block, a slice of sparse rows is a copy, and long text
+        # labels are held twice.
+        converts = model.recipe.kernel in ("linear", "precomputed") or callable(model.recipe.kernel)
+        copies = 4 if sparse.issparse(X) else converts
         label = 2 * self.classes_.itemsize / 8 if hasattr(self, "classes_") else 0
-        step = CHUNK_ENTRIES / max(4 * k, copies * row_width(X), label)
+        step = CHUNK_ENTRIES / max(4 * len(model.coef), copies * row_width(X), label)
         # One row never wakes BLAS's threads, and limiting them would add a tenth to its time.
-        cores = own_cores(most_threads(self.max_memory, row_width(X))) if n > 1 else nullcontext()
-        with cores, np.errstate(over="ignore", invalid="ignore"):
+        with own_cores(most_threads(self.max_memory, row_width(X))) if n > 1 else nullcontext():
             if n <= step:
-                return np.ascontiguousarray(finish(self._scores(X), dtype))
-            out = None
+                return np.ascontiguousarray(finish(self, model.scores(X), dtype))
+            out = np.empty(0)
             for rows in spans(n, step):
-                part = finish(self._scores(X[rows]), dtype)
-                if out is None:
+                part = finish(self, model.scores(X[rows]), dtype)
+                if not rows.start:
                     out = np.empty((n, *part.shape[1:]), part.dtype)
                 out[rows] = part
         return out

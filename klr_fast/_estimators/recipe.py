@@ -1,6 +1,6 @@
 """An estimator's kernel with every parameter resolved, in plain values that can be pickled."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,18 +9,38 @@ from klr_fast._kernels import named
 from klr_fast._kernels.base import Kernel
 from klr_fast._typing import Array
 
-#: A kernel's name, or the user's function; its parameters; whether that function takes single rows.
-Recipe = tuple[Any, dict[str, Any], bool]
+# Below this standard deviation, squared distances underflow and their gamma overflows.
+LEAST_SPREAD = 1e-150
+
+
+class Recipe(NamedTuple):
+    #: A kernel's name, or the user's function.
+    kernel: Any
+    params: dict[str, Any]
+    #: Whether the function takes single rows, and whether those are objects, such as strings.
+    rowwise: bool = False
+    objects: bool = False
+
+
+def checked_spread(table: Table, least: float = LEAST_SPREAD) -> float:
+    """Return the standard deviation of X's entries, unless it is too small to compute with."""
+    spread = float(table.weight_and_spread(of_targets=False)[2])
+    if 0 < spread < least:
+        raise ValueError(
+            f"The standard deviation of X is {spread:.2g}, outside the range from {least:g} to "
+            "1e+150 in which the kernel's scale can be found. Scale the features."
+        )
+    return spread
 
 
 def resolve_gamma(gamma: Any, name: str, table: Table) -> float | Array:
     """Turn "scale", "auto" and None into numbers, and check the others."""
     if not isinstance(gamma, str):
-        return named.check_gamma(gamma, name, table.n_features)
+        return named.check_gamma(gamma, name, table.n_features, table.names)
     if gamma == "auto":
         return 1 / table.n_features
-    variance = float(table.weight_and_variance(of_targets=False)[2])
-    return named.check_gamma(1 / (table.n_features * variance) if variance else 1.0, name, 1)
+    spread = checked_spread(table)
+    return 1 / (table.n_features * spread**2) if spread else 1.0
 
 
 def make_recipe(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> Recipe:
@@ -28,20 +48,16 @@ def make_recipe(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> Reci
     name, extra = named.name_of(estimator.kernel), estimator.kernel_params or {}
     if not isinstance(extra, dict):
         raise TypeError(f"kernel_params must be a dict or None; got {extra!r}.")
-    if isinstance(gamma, str) and gamma not in ("scale", "auto"):
-        raise ValueError(f"gamma must be 'scale', 'auto' or a number; got {gamma!r}.")
+    for value in (gamma, extra.get("gamma") if name else None):
+        if isinstance(value, str) and value not in ("scale", "auto"):
+            raise ValueError(f"gamma must be 'scale', 'auto' or a number; got {value!r}.")
     if name is None:
-        return estimator.kernel, dict(extra), rowwise
-    if name == "precomputed":
-        return name, {}, False
-    taken = named.PARAMETERS[name]
+        return Recipe(estimator.kernel, dict(extra), rowwise, table.objects is not None)
+    taken = named.PARAMETERS.get(name, ())
+    if unknown := [key for key in extra if key not in taken]:
+        raise ValueError(f"kernel_params has {unknown}, unknown to the {name} kernel.")
     given = {"gamma": gamma, "degree": estimator.degree, "coef0": estimator.coef0}
-    params = {key: value for key, value in given.items() if key in taken}
-    # As in scikit-learn, kernel_params go to functions, and its own kernels' names ignore them.
-    if callable(estimator.kernel) or name == "matern":
-        if unknown := set(extra) - set(taken):
-            raise ValueError(f"kernel_params has {sorted(unknown)}, unknown to the {name} kernel.")
-        params |= extra
+    params = {key: value for key, value in given.items() if key in taken} | extra
     if "gamma" in params:
         params["gamma"] = resolve_gamma(params["gamma"], name, table)
     named.check_shape(params)
@@ -50,16 +66,21 @@ def make_recipe(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> Reci
             f"{culprit} is not positive semi-definite, so the problem has no minimum. "
             "Choose another kernel, such as 'rbf'."
         )
-    return name, params, False
+    return Recipe(name, params)
 
 
 def build_kernel(recipe: Recipe) -> Kernel:
-    kernel, params, rowwise = recipe
+    kernel, params, rowwise, _ = recipe
     if callable(kernel):
         return named.function_kernel(kernel, params, rowwise)
     return named.named_kernel(kernel, **params)
 
 
+def has_gamma(recipe: Recipe) -> bool:
+    """Whether the kernel takes the estimator's gamma. A user's function never does."""
+    return "gamma" in recipe.params and not callable(recipe.kernel)
+
+
 def gamma_of(recipe: Recipe) -> float | Array | None:
-    gamma = recipe[1].get("gamma")
+    gamma = recipe.params.get("gamma")
     return gamma if isinstance(gamma, float | np.ndarray) else None

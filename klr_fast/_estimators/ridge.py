@@ -1,33 +1,53 @@
 """Kernel ridge regression."""
 
-from dataclasses import replace
-from functools import partial
+import math
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy import sparse
+from scipy.linalg import lstsq
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import mean_squared_error
-from sklearn.utils.validation import check_is_fitted
 
-from klr_fast._checks import check_real
-from klr_fast._estimators.base import KernelModel
+from klr_fast._checks import check_real, order_by_name, refuse_masked
+from klr_fast._estimators.base import KernelModel, Parts, held_centres
 from klr_fast._estimators.docs import with_shared_docs
+from klr_fast._estimators.model import Model
+from klr_fast._estimators.recipe import Recipe
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import NumberTargets, Targets
-from klr_fast._kernels.external import MatrixKernel
+from klr_fast._kernels.external import row_positions
 from klr_fast._losses import SQUARED_ERROR, Loss
-from klr_fast._solver.problem import Expansion
-from klr_fast._typing import Array
+from klr_fast._typing import Array, Matrix
 
 
-def _values(single: bool, rounds: bool, scores: Array, dtype: np.dtype) -> Array:
-    return (scores[0] if single else scores.T).astype(dtype if rounds else np.float64)
+def _values(estimator: Any, scores: Array, dtype: np.dtype) -> Array:
+    model = estimator._model
+    return (scores[0] if model.flat else scores.T).astype(dtype if model.may_round else np.float64)
 
 
 def check_alpha(alpha: Any) -> float:
-    if alpha == 0:
-        raise ValueError("alpha=0 has no unique optimum. Use a small alpha, such as 1e-6.")
-    return check_real(alpha, "alpha", 1e-30, 1e30)
+    return check_real(alpha, "alpha", 0 if alpha == 0 else 1e-30, 1e30)
+
+
+def C_of(alpha: float) -> float:
+    return 1 / alpha if alpha else math.inf
+
+
+def _row_coefficients(table: LocalTable, alpha: float, W: Array, b: Array, y: Array) -> Array:
+    """Return coefficients of the training rows that add up to the features' weights W."""
+    X, weight = table.X, table.weight[:, None]
+    if alpha:
+        return (y - X @ W.T - b) * weight / alpha
+    X = X.astype(np.float64, copy=False)
+    weighted = X.multiply(weight) if sparse.issparse(X) else X * weight
+    if X.shape[1] > X.shape[0]:
+        return lstsq(_dense(X.T), W.T)[0]
+    return weighted @ lstsq(_dense(X.T @ weighted), W.T)[0]
+
+
+def _dense(X: Matrix) -> Array:
+    return X.toarray() if sparse.issparse(X) else X
 
 
 class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
@@ -38,64 +58,67 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
     _metrics = ("loss",)
     _advice = "raise alpha"
 
-    def _alphas(self, n_targets: int) -> Array:
-        alphas = [check_alpha(alpha) for alpha in np.ravel(self.alpha).tolist()]
+    def _alphas(self, table: Table) -> Array:
+        alphas = np.array([check_alpha(alpha) for alpha in np.ravel(self.alpha).tolist()])
+        n_targets = math.prod(table.target_shape)
         if len(alphas) not in (1, n_targets):
             raise ValueError(f"alpha has {len(alphas)} values, but y has {n_targets} targets.")
-        return np.broadcast_to(alphas, n_targets)
+        order = order_by_name(self.alpha, table.target_names, "alpha")
+        return np.broadcast_to(alphas[order], n_targets)
 
     def _problems(self, table: Table) -> list[tuple[Targets, Loss, float]]:
-        alphas, centre = self._alphas(int(np.prod(table.target_shape))), bool(self.fit_intercept)
+        alphas, centre = self._alphas(table), bool(self.fit_intercept)
         groups = {alpha: np.flatnonzero(alphas == alpha) for alpha in alphas.tolist()}
         return [
-            (NumberTargets.of(table, columns, centre), SQUARED_ERROR, 1 / alpha)
+            (NumberTargets.of(table, columns, centre), SQUARED_ERROR, C_of(alpha))
             for alpha, columns in groups.items()
         ]
 
-    def _store(self, models: list[tuple[Targets, Expansion]], table: Table) -> None:
+    def _assemble(self, recipe: Recipe, parts: Parts, table: Table) -> Model:
         """Lay the model out as scikit-learn does: an exact fit has a coefficient for every row."""
-        k, layout = int(np.prod(table.target_shape)), models[0][1]
-        exact, linear = self.n_components is None, self._recipe[0] == "linear"
+        k, exact = math.prod(table.target_shape), self.n_components is None
+        centres, support = parts[0][1].centres, parts[0][1].support
         if exact:
             assert isinstance(table, LocalTable)
-            rows = MatrixKernel.positions(table.n_rows)
-            centres = rows if self._recipe[0] == "precomputed" else table.X
-            layout = replace(layout, centres=centres, support=rows[:, 0])
-        self._store_centres(layout)
-        dual, intercept = np.zeros((self.X_fit_.shape[0], k)), np.zeros(k)
-        coef = np.zeros((k, table.n_features if linear else 0))
-        for targets, model in models:
+            support = np.arange(table.n_rows)
+            centres = row_positions(table.n_rows) if recipe.kernel == "precomputed" else table.X
+        coef, intercept = np.zeros((centres.shape[0], k)), np.zeros(k)
+        weights = np.zeros((k, table.n_features)) if recipe.kernel == "linear" else None
+        for targets, part in parts:
             assert isinstance(targets, NumberTargets)
-            intercept[targets.columns] = model.intercept
-            if linear:
-                coef[targets.columns] = model.coef @ model.centres
+            columns = targets.columns
+            intercept[columns] = part.intercept
+            if weights is not None:
+                weights[columns] = part.coef @ part.centres
             if not exact:
-                dual[:, targets.columns] = model.coef.T
-            elif model.support is not None:
-                dual[np.ix_(model.support, targets.columns)] = model.coef.T
-        if exact and linear:
-            assert isinstance(table, LocalTable)
-            residual = table.y.reshape(-1, k) - self.X_fit_ @ coef.T - intercept
-            dual = residual * table.weight[:, None] / self._alphas(k)
-        single = table.target_shape == ()
-        self._rounds = all(getattr(targets, "fit_float32", True) for targets, _ in models)
-        self.dual_coef_ = dual[:, 0] if single else dual
-        self.intercept_ = float(intercept[0]) if single else intercept
-        if linear:
-            self._coef = coef[0] if single else coef
+                coef[:, columns] = part.coef.T
+            elif part.support is not None:
+                coef[np.ix_(part.support, columns)] = part.coef.T
+            else:
+                assert isinstance(table, LocalTable) and weights is not None
+                y, alpha = table.y.reshape(-1, k)[:, columns], self._alphas(table)[columns[0]]
+                coef[:, columns] = _row_coefficients(
+                    table, alpha, weights[columns], part.intercept, y
+                )
+        return Model(
+            recipe,
+            coef.T,
+            held_centres(recipe, table, centres),
+            intercept,
+            np.zeros(0, np.intp) if support is None else support,
+            weights,
+            table.target_shape == (),
+            all(getattr(targets, "fit_float32", True) for targets, _ in parts),
+        )
 
-    def _model(self) -> Expansion:
-        intercept = np.atleast_1d(self.intercept_)
-        if self._recipe[0] == "linear":
-            return Expansion(np.eye(len(intercept)), np.atleast_2d(self._coef), intercept)
-        coef = self.dual_coef_.reshape(-1, len(intercept)).T
-        used = np.flatnonzero(coef.any(axis=0))
-        # Smooth problems leave few rows with a coefficient; then copying those repays itself.
-        if self._support is None or not 0 < len(used) < coef.shape[1] / 4:
-            return Expansion(coef, self.X_fit_, intercept, self._support)
-        return Expansion(coef[:, used], self.X_fit_[used], intercept, self._support[used])
+    @property
+    def dual_coef_(self) -> Array:
+        """The coefficients of the kernel's columns, with a column for each target."""
+        model = self._fitted
+        return model.coef[0] if model.flat else model.coef.T
 
     def _evaluate(self, X: Any, y: Any) -> dict[str, float]:
+        refuse_masked(y_val=y)
         return {"loss": mean_squared_error(y, self.predict(X), multioutput="raw_values").sum() / 2}
 
     def predict(self, X: Any) -> Array:
@@ -110,8 +133,7 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
         -------
         ndarray of shape (n_samples,) or (n_samples, n_targets)
         """
-        check_is_fitted(self)
-        return self._predict(X, partial(_values, np.ndim(self.intercept_) == 0, self._rounds))
+        return self._predict(X, _values)
 
 
 @with_shared_docs
@@ -125,7 +147,7 @@ class KernelRidge(RidgeModel):
     Parameters
     ----------
     alpha : float or array-like of shape (n_targets,), default=1.0
-        The weight of the penalty. It must be positive.
+        The weight of the penalty. Zero gives the least-squares fit of least norm.
     {kernel}
     {gamma}
     {kernel_params}

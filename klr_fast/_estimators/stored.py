@@ -1,42 +1,184 @@
-"""The stored format of an estimator."""
+"""The stored format of an estimator: writing it, checking it, and migrating older ones.
 
-import copy
-from typing import Any, Self
+A state is a dict of built-in values, arrays and the user's own objects:
 
-from sklearn.base import BaseEstimator
+- "parameters": the constructor's arguments.
+- "fitted": those of `FITTED` that the estimator has.
+- "model": the fields of its `Model`, or None. The kernel is a tuple of the `Recipe`'s fields, and
+  the centres are kept in the narrowest type that holds them exactly, with "dtype" to restore.
+- "other": what others have put on the estimator, such as scikit-learn's metadata requests.
+"""
 
-#: The version of what a pickle holds. Raise it with any change to that, and migrate older states
-#: in `__setstate__`.
-FORMAT_VERSION = 1
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from klr_fast._estimators.model import Model
+from klr_fast._estimators.recipe import Recipe
+from klr_fast._slicing import CHUNK_ENTRIES, count_rows, spans
+from klr_fast._typing import Array
+
+#: The version of the state. Raise it with any change to that, and migrate older ones in `unpack`.
+FORMAT_VERSION = 2
+
+#: The fitted attributes that are stored beside the model. Every fitted estimator has the first.
+ALWAYS_FITTED = ("n_iter_", "objective_", "dual_gap_", "history_", "fit_info_")
+FITTED = (
+    *ALWAYS_FITTED,
+    *("n_features_in_", "feature_names_in_", "classes_", "class_weight_"),
+    *("C_", "alpha_", "best_params_", "best_score_", "best_index_", "best_estimator_"),
+    *("cv_results_", "n_splits_"),
+)
+#: The keys of `fit_info_`.
+FIT_INFO = ("status", "route", "precision", "kernel_products", "planned_memory", "diagonal_shift")
+
+_NARROW_TYPES = ("u1", "i1", "i2", "u2", "f4", "i4")
 
 
-class Stored(BaseEstimator):
-    """An estimator whose pickles carry a format version, and whose fits replace it whole."""
+def _narrowest(values: Array) -> Array:
+    """Return float64 values in the narrowest type that holds each of them exactly."""
+    parts = [values[some] for some in spans(len(values), CHUNK_ENTRIES / values[:1].size)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        for dtype in _NARROW_TYPES:
+            if all(np.array_equal(part.astype(dtype), part) for part in parts):
+                return values.astype(dtype)
+    return values
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "_format_version": FORMAT_VERSION}
-        # The state holds nothing of scikit-learn's, so a change of its version is no cause to warn.
-        state.pop("_sklearn_version", None)
-        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        version = state.pop("_format_version", None)
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"This model is stored in format {version}, but this klr_fast reads format "
-                f"{FORMAT_VERSION}. Upgrade klr_fast."
+def _pack_model(model: Model) -> dict[str, Any]:
+    state = {field.name: getattr(model, field.name) for field in fields(model)}
+    state["recipe"], state["dtype"], centres = tuple(model.recipe), None, model.centres
+    if not model.recipe.objects and centres.dtype == np.float64 and centres.size:
+        state["dtype"] = "float64"
+        if sparse.issparse(centres):
+            parts = _narrowest(centres.data), centres.indices, centres.indptr
+            state["centres"] = sparse.csr_array(parts, centres.shape)
+        else:
+            state["centres"] = _narrowest(centres)
+    return state
+
+
+def pack(attributes: dict[str, Any], parameters: list[str]) -> dict[str, Any]:
+    """Return the state of an estimator with these attributes and these names of parameters."""
+    rest = dict(attributes)
+    model = rest.pop("_model", None)
+    return {
+        "_format_version": FORMAT_VERSION,
+        "parameters": {name: rest.pop(name) for name in parameters if name in rest},
+        "fitted": {name: rest.pop(name) for name in FITTED if name in rest},
+        "model": model and _pack_model(model),
+        "other": rest,
+    }
+
+
+def _damaged(cause: str) -> ValueError:
+    return ValueError(f"This stored model is damaged: {cause}.")
+
+
+def _require(state: Any, names: Any, part: str) -> None:
+    if missing := [name for name in names if not isinstance(state, dict) or name not in state]:
+        raise _damaged(f"its {part} lacks {', '.join(missing)}")
+
+
+def _unpack_model(state: Any) -> Model:
+    _require(state, ["dtype", *(field.name for field in fields(Model))], "model")
+    values = {**state, "recipe": Recipe(*state["recipe"])}
+    if dtype := values.pop("dtype"):
+        values["centres"] = values["centres"].astype(dtype, copy=False)
+    return Model(**values)
+
+
+def _migrate_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes for a state that was the estimator's `__dict__`."""
+    old = (
+        "X_fit_",
+        "dual_coef_",
+        "intercept_",
+        "gamma_",
+        "_recipe",
+        "_support",
+        "_coef",
+        "_rounds",
+    )
+    attributes = {name: value for name, value in state.items() if name not in old}
+    if not {"X_fit_", "dual_coef_"} & state.keys():
+        return attributes
+    _require(state, ["X_fit_", "dual_coef_", "intercept_", "_recipe", "_support"], "state")
+    recipe, centres, support = Recipe(*state["_recipe"]), state["X_fit_"], state["_support"]
+    _require(state, ["_coef"] * (recipe.kernel == "linear"), "state")
+    coef, is_ridge = state["dual_coef_"], "classes_" not in state
+    if recipe.kernel == "precomputed":
+        support = centres[:, 0]
+    elif support is None and not np.isscalar(state.get("n_components")):
+        support = np.zeros(0, np.intp)  # only the positions of chosen landmarks went unrecorded
+    model = Model(
+        recipe,
+        np.atleast_2d(coef.T) if is_ridge else coef,
+        centres,
+        np.atleast_1d(state["intercept_"]),
+        support,
+        np.atleast_2d(state["_coef"]) if recipe.kernel == "linear" else None,
+        is_ridge and coef.ndim == 1,
+        state.get("_rounds", True),
+    )
+    return attributes | {"_model": model, "fit_info_": dict.fromkeys(FIT_INFO)}
+
+
+def _check(model: Model, attributes: dict[str, Any]) -> None:
+    """Refuse parts that do not agree, since the compiled loops would read beyond their ends."""
+    _require(
+        attributes, [*ALWAYS_FITTED, *["n_features_in_"] * (not model.recipe.objects)], "state"
+    )
+    k, m, d = np.size(model.intercept), count_rows(model.centres), attributes.get("n_features_in_")
+    precomputed, gamma = model.recipe.kernel == "precomputed", model.recipe.params.get("gamma")
+    shapes: dict[str, tuple[Any, tuple[Any, ...]]] = {
+        "intercept_": (model.intercept, (k,)),
+        "dual_coef_": (model.coef, (k, m)),
+    }
+    if not model.recipe.objects:
+        shapes["X_fit_"] = model.centres, (m, 1 if precomputed else d)
+    if model.support is not None and len(model.support):
+        shapes["support_"] = model.support, (m,)
+    if model.recipe.kernel == "linear":
+        shapes["coef_"] = model.weights, (k, d)
+    if isinstance(gamma, np.ndarray) and not callable(model.recipe.kernel):
+        shapes["gamma_"] = gamma, (d,)
+    for name, length in [("classes_", max(k, 2)), ("feature_names_in_", d)]:
+        if name in attributes:
+            shapes[name] = attributes[name], (length,)
+    for name, (array, shape) in shapes.items():
+        if (found := getattr(array, "shape", None)) != shape:
+            raise _damaged(
+                f"{name} has shape {found}, which does not agree with {k} scores, {m} centres in "
+                f"X_fit_ and {d} features"
             )
-        self.__dict__.update(state)
+    if precomputed and not 0 <= model.centres.min() <= model.centres.max() < d:
+        raise _damaged(f"X_fit_ holds positions beyond the {d} training rows")
 
-    def _keep(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments, given its `locals()`."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
-    def _blank(self) -> Self:
-        """A copy without the results of any fit. Fitting that leaves this one usable meanwhile."""
-        blank = copy.copy(self)
-        for name in vars(self):
-            if name.endswith("_") and not name.startswith("__"):
-                delattr(blank, name)
-        return blank
+def unpack(state: Any) -> dict[str, Any]:
+    """Return an estimator's attributes from its state in any released format."""
+    version = state.get("_format_version") if isinstance(state, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(
+            "This stored model has no format version, so it is damaged or was not written by a "
+            "released klr_fast. Fit it again."
+        )
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This model is stored in format {version}, but this klr_fast reads up to format "
+            f"{FORMAT_VERSION}. Upgrade klr_fast."
+        )
+    state = {name: value for name, value in state.items() if name != "_format_version"}
+    if version == 1:
+        attributes = _migrate_format_1(state)
+    else:
+        _require(state, ["parameters", "fitted", "model", "other"], "state")
+        attributes = state["other"] | state["parameters"] | state["fitted"]
+        if state["model"] is not None:
+            attributes["_model"] = _unpack_model(state["model"])
+    if "_model" in attributes:
+        _check(attributes["_model"], attributes)
+    return attributes

@@ -16,6 +16,9 @@ from klr_fast._typing import Array, Matrix
 #: Maps targets and weights as given to the solver's: (k, n) and (n,).
 Encoder = Callable[[Array, Array], tuple[Array, Array]]
 
+# The squares of smaller deviations underflow, so those are measured again after magnifying them.
+_TINY, _MAGNIFY = 1e-140, 2.0**700
+
 
 class Table(ABC):
     """Rows X, targets y and weights, in one part or several."""
@@ -26,6 +29,11 @@ class Table(ABC):
     row_width: float
     #: The shape of one row's target.
     target_shape: tuple[int, ...]
+    #: Rows that are no table of numbers, such as strings. X then holds positions among them.
+    objects: Any = None
+    #: The labels of X's and y's columns, if they came as frames.
+    names: list[Any] | None = None
+    target_names: list[Any] | None = None
 
     @abstractmethod
     def each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
@@ -39,18 +47,22 @@ class Table(ABC):
         """The budget, in bytes, where the data lives."""
         return budget(max_memory)
 
-    def weight_and_variance(self, of_targets: bool) -> tuple[float, Any, Array]:
-        """Return the total weight, and the mean and variance of X's entries or y's columns."""
+    def weight_and_spread(self, of_targets: bool) -> tuple[float, Any, Array]:
+        """Return the total weight, and the mean and deviation of X's entries or y's columns."""
         with np.errstate(over="ignore", invalid="ignore"):
             total = check_total(sum(self.each(_weight)))
             mean = sum(self.each(_moment, of_targets, 1, 0.0)) / total
             variance = sum(self.each(_moment, of_targets, 2, mean)) / total
+            spread = np.sqrt(variance)
+            if np.any(spread < _TINY):
+                magnified = sum(self.each(_moment, of_targets, 2, mean, _MAGNIFY)) / total
+                spread = np.where(spread < _TINY, np.sqrt(magnified) / _MAGNIFY, spread)
         if not np.isfinite(variance).all():
             # None among the targets becomes NaN only after scikit-learn has checked them.
             subject = "y has missing values, or its variance" if of_targets else "The variance of X"
             raise ValueError(f"{subject} overflows. Clean or scale it.")
         # The mean's own rounding error is no spread.
-        return total, mean, np.where(np.sqrt(variance) > 1e-14 * np.abs(mean), variance, 0)
+        return total, mean, np.where(spread > 1e-14 * np.abs(mean), spread, 0)
 
 
 @dataclass
@@ -58,6 +70,9 @@ class LocalTable(Table):
     X: Matrix
     y: Array
     weight: Array
+    objects: Any = None
+    names: list[Any] | None = None
+    target_names: list[Any] | None = None
 
     def __post_init__(self) -> None:
         self.n_rows, self.n_features = self.X.shape
@@ -80,22 +95,29 @@ def _weight(X: Matrix, y: Array, weight: Array) -> float:
     return float(weight.sum())
 
 
-def _moment(X: Matrix, y: Array, weight: Array, of_targets: bool, power: int, about: Any) -> Any:
+def _moment(
+    X: Matrix, y: Array, weight: Array, of_targets: bool, power: int, about: Any, factor: float = 1
+) -> Any:
     """Sum the rows' weighted moments: for each column of y, or averaged over X's columns."""
+
+    def deviations(values: Any) -> Array:
+        differences = np.subtract(values, about, dtype=np.float64)
+        return differences if factor == 1 else differences * factor
+
     if of_targets:
         if y.dtype.kind not in "fiub":
             raise TypeError(f"y must hold numbers, not strings or dates; got dtype {y.dtype}.")
-        return weight @ (y.reshape(len(y), -1).astype(np.float64) - about) ** power
+        return weight @ deviations(y.reshape(len(y), -1)) ** power
     total, d = 0.0, X.shape[1]
     for rows in spans(len(weight), CHUNK_ENTRIES / 8 / row_width(X)):
         part = X[rows]
         if sparse.issparse(part):
             counts = np.diff(part.indptr)
-            total += np.repeat(weight[rows], counts) @ (part.data.astype(float) - about) ** power
-            total += weight[rows] @ (d - counts) * np.power(-about, power)
+            total += np.repeat(weight[rows], counts) @ deviations(part.data) ** power
+            total += weight[rows] @ (d - counts) * deviations(0.0) ** power
         elif power == 1:
             total += (weight[rows] @ part).sum()
         else:
-            part = np.subtract(part, about, dtype=np.float64)
+            part = deviations(part)
             total += weight[rows] @ np.einsum("ij,ij->i", part, part)
     return total / d

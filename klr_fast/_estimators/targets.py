@@ -1,11 +1,11 @@
 """From labels or numbers to the solver's targets, and from its scores back."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from klr_fast._estimators.table import Table, check_total
@@ -41,6 +41,23 @@ def _class_totals(X: Matrix, y: Array, weight: Array, classes: Array) -> Array:
     return np.bincount(np.searchsorted(classes, y), weight, len(classes))
 
 
+def _class_factors(class_weight: Any, classes: Array) -> Array:
+    """Look the classes up. scikit-learn's function would read a label such as "0" as a number."""
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(f"class_weight must be a dict, 'balanced' or None; got {class_weight!r}.")
+    unweighted = [label for label in classes if label not in class_weight]
+    # A fold may lack a class, so an unknown key is a mistake only if a class then has no entry.
+    if unweighted and len(classes) - len(unweighted) < len(class_weight):
+        raise ValueError(
+            f"The classes, {np.array(unweighted).tolist()}, are not in class_weight, which has "
+            f"keys that are not classes: {class_weight}."
+        )
+    factors = np.array([class_weight.get(label, 1) for label in classes])
+    if factors.dtype.kind not in "biuf" or not np.all((factors >= 0) & np.isfinite(factors)):
+        raise ValueError(f"class_weight must be finite and not negative: {class_weight}.")
+    return factors.astype(np.float64)
+
+
 @dataclass(frozen=True)
 class ClassTargets:
     """Classes without weight have no finite optimum, so the solver sees only the others."""
@@ -65,9 +82,7 @@ class ClassTargets:
         elif class_weight is None:
             factors = np.ones(len(classes))
         else:
-            factors = compute_class_weight(class_weight, classes=classes, y=classes)
-            if not np.all((factors >= 0) & np.isfinite(factors)):
-                raise ValueError(f"class_weight must be finite and not negative: {class_weight}.")
+            factors = _class_factors(class_weight, classes)
         if np.count_nonzero(factors * totals) < 2:
             raise ValueError(
                 "Fitting needs at least two classes with positive weight, but there is only one "
@@ -127,8 +142,8 @@ class NumberTargets:
 
     @classmethod
     def of(cls, table: Table, columns: Array, centre: bool) -> "NumberTargets":
-        total, mean, variance = table.weight_and_variance(of_targets=True)
-        spread = np.where(variance > 0, np.sqrt(variance), np.abs(mean))[columns]
+        total, mean, spread = table.weight_and_spread(of_targets=True)
+        spread = np.where(spread > 0, spread, np.abs(mean))[columns]
         scale = float(spread[spread > 0].min()) if spread.any() else 1.0
         near = bool(np.all(np.abs(mean[columns]) <= 300 * spread))
         fit_float32 = near and scale > 1e-30 and spread.max() < 1e30

@@ -1,7 +1,7 @@
 """Sending a problem down the right path of the solver."""
 
-import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +11,13 @@ from klr_fast._estimators.recipe import Recipe, build_kernel
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._kernels.base import Kernel
-from klr_fast._kernels.external import MatrixKernel
-from klr_fast._losses import SQUARED_HINGE
+from klr_fast._kernels.external import FunctionKernel, MatrixKernel, ObjectKernel, row_positions
+from klr_fast._memory import require
 from klr_fast._solver import fixed
-from klr_fast._solver.allowance import least_exact, least_shared
+from klr_fast._solver.allowance import least_exact, least_landmarks, least_shared
+from klr_fast._solver.direct import solve_direct
 from klr_fast._solver.exact_path import solve_exact
-from klr_fast._solver.problem import Expansion, Observer, Settings, Solution, Task
+from klr_fast._solver.problem import Expansion, Observer, Result, Settings, Task
 from klr_fast._solver.repeats import merged_weights
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Matrix
@@ -25,8 +26,6 @@ from klr_fast._typing import Matrix
 _WIDE = 1000
 # So it is for sparse rows, up to this many; unlike their features, it copes with any C.
 _FEW_SPARSE_ROWS = 2000
-# The squared hinge is solved from at most this C upwards, a factor of ten at a time.
-_EASY_HINGE = 100
 # A column this many times the others' spread leaves them half of an inner product's digits.
 _UNEVEN = 1e4
 # Up to this many rows, ridge gives every row its coefficient as scikit-learn does.
@@ -43,7 +42,7 @@ def _is_uneven(X: Matrix) -> bool:
 
 def uses_features(recipe: Recipe, table: Table) -> bool:
     """Whether an exact fit takes the features as its basis."""
-    if recipe[0] != "linear":
+    if recipe.kernel != "linear":
         return False
     if table.n_features <= max(table.n_rows, _WIDE):
         return True
@@ -54,23 +53,28 @@ def uses_features(recipe: Recipe, table: Table) -> bool:
 
 def kernel_and_rows(recipe: Recipe, table: LocalTable) -> tuple[Kernel, Matrix]:
     """Return the kernel, and the rows as it takes them."""
-    if recipe[0] != "precomputed":
-        return build_kernel(recipe), table.X
+    if recipe.kernel != "precomputed":
+        kernel = build_kernel(recipe)
+        if recipe.objects:
+            assert isinstance(kernel, FunctionKernel)
+            kernel = ObjectKernel(kernel, table.objects, table.objects)
+        return kernel, table.X
     if table.n_rows != table.n_features:
         raise ValueError(f"A precomputed kernel matrix must be square; got {table.X.shape}.")
-    return MatrixKernel(table.X), MatrixKernel.positions(table.n_rows)
+    return MatrixKernel(table.X), row_positions(table.n_rows)
 
 
 def _train_exact(
     table: LocalTable,
     targets: Targets,
-    kernel: Kernel,
+    recipe: Recipe,
     Cs: Sequence[float],
     settings: Settings,
     observer: Observer,
     guess: Expansion | None,
-    report: Callable[[Solution], object],
-) -> None:
+) -> Iterator[Result]:
+    kernel, X = kernel_and_rows(recipe, table)
+    table = replace(table, X=X)
     encoded, weight = targets(table.y, table.weight)
     dense = settings.loss.quadratic and int(np.count_nonzero(weight)) <= _DENSE_ROWS
     # Merging copies the rows that remain, and the fit may convert that copy.
@@ -78,32 +82,58 @@ def _train_exact(
     needed = least_shared(n, row_bytes, 2 * n * row_bytes) + least_exact(n, len(encoded), row_bytes)
     if not dense and needed <= settings.memory:
         weight = merged_weights(table.X, encoded, weight)
-    X, memory, kept = table.X, settings.memory, np.flatnonzero(weight)
+    memory, kept = settings.memory, np.flatnonzero(weight)
     if len(kept) < len(weight):
         # Rows without weight would only lengthen the passes.
         copy_bytes = len(kept) * table.row_width * (X.dtype.itemsize + 8 * sparse.issparse(X))
         X, encoded, weight = X[kept], np.ascontiguousarray(encoded[:, kept]), weight[kept]
         memory -= copy_bytes
-        if guess is not None and guess.support is not None:
-            guess = replace(guess, support=np.searchsorted(kept, guess.support))
-
-    task = Task(
-        encoded,
-        weight,
-        Cs,
-        settings,
-        observer,
-        lambda solution, _: report(solution),
-        guess,
-        dense,
-        kept,
-    )
-    solve_exact(Workspace(kernel, X, len(encoded), memory), [task])
+    task = Task(encoded, weight, Cs, settings, observer, guess, dense, kept)
+    for _, result in solve_exact(Workspace(kernel, X, len(encoded), memory), [task]):
+        yield result
 
 
-def _after(n_skipped: int, report: Callable[[Solution], object]) -> Callable[[Solution], object]:
-    calls = itertools.count()
-    return lambda solution: next(calls) >= n_skipped and report(solution)
+def _fixed_basis(
+    table: Table,
+    targets: Targets,
+    recipe: Recipe,
+    landmarks: int | Matrix | None,
+    settings: Settings,
+    observer: Observer,
+) -> fixed.FixedBasis:
+    """Return the basis of the landmarks, or of the features if there are none."""
+    shape = fixed.Shape(table.n_rows, table.n_features, table.row_width, targets.n_scores)
+    if landmarks is None:
+        assert isinstance(table, LocalTable)
+        rows = table.rows(targets, settings.seed)
+        return fixed.linear_basis(rows, shape, sparse.issparse(table.X), settings)
+    if isinstance(table, LocalTable):
+        kernel, X = kernel_and_rows(recipe, table)
+        table = replace(table, X=X)
+    else:
+        kernel = build_kernel(recipe)
+    rows = table.rows(targets, settings.seed)
+    return fixed.landmark_basis(rows, shape, kernel, landmarks, settings, observer)
+
+
+def _train_unpenalised(
+    table: Table,
+    targets: Targets,
+    recipe: Recipe,
+    landmarks: int | Matrix | None,
+    settings: Settings,
+    observer: Observer,
+) -> Result:
+    n, k = table.n_rows, targets.n_scores
+    # Sparse features would be made dense here, so very many of them go through the kernel.
+    too_wide = table.n_features > max(n, _WIDE) and table.row_width < table.n_features
+    if landmarks is None and (too_wide or not uses_features(recipe, table)):
+        landmarks = n  # all rows together span the kernel's whole space
+        needed = least_landmarks(n, k, n, False, 12 * table.row_width)
+        require(needed, settings.memory, ", raise alpha or set n_components")
+    basis = _fixed_basis(table, targets, recipe, landmarks, settings, observer)
+    result = solve_direct(basis, k, settings)
+    return replace(result, objective=result.objective * targets.weight_scale)
 
 
 def train(
@@ -115,33 +145,15 @@ def train(
     settings: Settings,
     observer: Observer,
     guess: Expansion | None,
-    report: Callable[[Solution], object],
-) -> None:
-    """Solve at each C in turn, and report the solution in the solver's units."""
-    k, Cs = targets.n_scores, [C * targets.weight_scale for C in Cs]
-    if settings.loss is SQUARED_HINGE and Cs[0] > _EASY_HINGE:
-        # At a large C each row that crosses its margin cuts a step short, unless the active rows
-        # are known from a smaller one.
-        steps = np.arange(np.ceil(np.log10(Cs[0] / _EASY_HINGE)), 0, -1)
-        Cs, report = [*(Cs[0] / 10**steps).tolist(), *Cs], _after(len(steps), report)
-    shape = fixed.Shape(table.n_rows, table.n_features, table.row_width, k)
-    if landmarks is not None:
-        if isinstance(table, LocalTable):
-            kernel, X = kernel_and_rows(recipe, table)
-            table = replace(table, X=X)
-        else:
-            kernel = build_kernel(recipe)
-        rows = table.rows(targets, settings.seed)
-        basis = fixed.landmark_basis(rows, shape, kernel, landmarks, settings, observer)
-    else:
+) -> Iterator[Result]:
+    """Yield the result at each of the rising Cs, in the solver's units. Ridge's may be infinite."""
+    finite = [C * targets.weight_scale for C in Cs if math.inf > C]
+    if finite and landmarks is None and not uses_features(recipe, table):
         assert isinstance(table, LocalTable)
-        if not uses_features(recipe, table):
-            kernel, X = kernel_and_rows(recipe, table)
-            _train_exact(
-                replace(table, X=X), targets, kernel, Cs, settings, observer, guess, report
-            )
-            return
-        rows = table.rows(targets, settings.seed)
-        basis = fixed.linear_basis(rows, shape, sparse.issparse(table.X), settings)
-    for solution in fixed.solve_fixed(basis, k, Cs, settings, observer, guess):
-        report(solution)
+        yield from _train_exact(table, targets, recipe, finite, settings, observer, guess)
+    elif finite:
+        basis = _fixed_basis(table, targets, recipe, landmarks, settings, observer)
+        yield from fixed.solve_fixed(basis, targets.n_scores, finite, settings, observer, guess)
+        del basis
+    for _ in Cs[len(finite) :]:
+        yield _train_unpenalised(table, targets, recipe, landmarks, settings, observer)

@@ -103,10 +103,17 @@ class Kernel(ABC):
 
 
 def diagonal_of(K: Matrix) -> Array:
-    """Return the diagonal. Rows with a zero there get no pivot, and so no later check."""
-    diagonal = K.diagonal()
+    """Return the diagonal in float64.
+
+    A zero in a row that is not all zero shows an indefinite matrix. Such a row would get no pivot,
+    and so no later check, so it is given the smallest negative value instead.
+    """
+    diagonal = K.diagonal().astype(FLOAT64)
     empty = np.flatnonzero(diagonal == 0)
-    if any(abs(K[empty[some]]).max() for some in spans(len(empty), CHUNK_ENTRIES / K.shape[1])):
+    for some in spans(len(empty), CHUNK_ENTRIES / K.shape[1]):
+        is_wrong = np.ravel(abs(K[empty[some]]).sum(axis=1)) > 0
+        diagonal[empty[some][is_wrong]] = -np.finfo(float).tiny
+    if len(empty) == len(diagonal) and diagonal.any():
         raise ValueError(
             "The kernel is zero between a row and itself but not between it and others, so it is "
             "not positive semi-definite. If these are distances D, use exp(-gamma * D)."

@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite, diagonal_of
-from klr_fast._slicing import row_width
+from klr_fast._slicing import row_width, take_rows
 from klr_fast._typing import Array, Matrix
+from klr_fast._user_code import call_user
 
 
 def _write(values: Any, out: Array) -> None:
@@ -27,7 +28,7 @@ def _write(values: Any, out: Array) -> None:
 class FunctionKernel(Kernel):
     """A function from two blocks of rows to their Gram block."""
 
-    function: Callable[[Matrix, Matrix], Any]
+    function: Callable[[Any, Any], Any]
     #: Multiply-adds that one value is worth; by default, a few NumPy operations on one thread.
     overhead: float = 500
 
@@ -39,17 +40,53 @@ class FunctionKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class MatrixKernel(Kernel):
-    """A precomputed matrix. Its "rows" are a column of positions in that matrix."""
+class UserKernel(FunctionKernel):
+    """A user's function, to which booleans and integers may mean more than numbers."""
 
-    matrix: Matrix
+    def points(self, X: Matrix, dtype: np.dtype = FLOAT64) -> Matrix:
+        if X.dtype.kind == "f":
+            return super().points(X, dtype)
+        # NumPy's products of narrow integers, such as pixels, would wrap round silently.
+        narrow = X.dtype.kind in "iu" and X.dtype.itemsize < 4
+        return X.astype(np.int64) if narrow else X
 
-    @staticmethod
-    def positions(n: int) -> Array:
-        return np.arange(n)[:, None]
+    def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
+        _write(call_user(self.function, X.copy(), Y.copy()), out)
+
+
+def row_positions(n: int) -> Array:
+    """Return the rows that a `PositionKernel` takes."""
+    return np.arange(n)[:, None]
+
+
+class PositionKernel(Kernel):
+    """A kernel that holds the data itself. Its "rows" are a column of positions in that data."""
 
     def points(self, X: Matrix, dtype: np.dtype = FLOAT64) -> Matrix:
         return X
+
+
+@dataclass(frozen=True)
+class ObjectKernel(PositionKernel):
+    """A user's function between two collections of anything, such as strings or graphs."""
+
+    kernel: FunctionKernel
+    left: Any
+    right: Any
+
+    def cost(self, X: Matrix) -> float:
+        return self.kernel.overhead
+
+    def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
+        blocks = take_rows(self.left, X[:, 0]), take_rows(self.right, Y[:, 0])
+        _write(call_user(self.kernel.function, *blocks), out)
+
+
+@dataclass(frozen=True)
+class MatrixKernel(PositionKernel):
+    """A precomputed matrix."""
+
+    matrix: Matrix
 
     def cost(self, X: Matrix) -> float:
         return 100
@@ -61,7 +98,7 @@ class MatrixKernel(Kernel):
         _write(self.matrix[rows, columns], out)
 
     def diagonal(self, X: Matrix) -> Array:
-        return diagonal_of(self.matrix)[X[:, 0]].astype(FLOAT64)
+        return diagonal_of(self.matrix)[X[:, 0]]
 
 
 def _as_index(positions: Array) -> Array | slice:

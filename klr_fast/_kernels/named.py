@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.metrics import pairwise
 
-from klr_fast._checks import check_real
+from klr_fast._checks import check_real, order_by_name
 from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.compiled import CompiledKernel
-from klr_fast._kernels.external import FunctionKernel
+from klr_fast._kernels.external import FunctionKernel, UserKernel
 from klr_fast._primitives import Spec
+from klr_fast._slicing import each_row
 from klr_fast._typing import Array
 
 _COMPILED = {
@@ -60,8 +62,9 @@ def name_of(kernel: object) -> str | None:
     return next((name for function, name in FUNCTIONS.items() if function is kernel), None)
 
 
-def check_gamma(gamma: Any, name: str, n_features: int) -> float | Array:
-    """Return gamma as a number, or as one for each feature. None is the kernel's own default."""
+def check_gamma(gamma: Any, name: str, n_features: int, columns: list[Any] | None) -> float | Array:
+    """Return gamma as a number, or as one for each feature, in the order of the `columns` if both
+    have names. None is the kernel's own default."""
     if gamma is None:
         return 1.0 if name == "chi2" else 1 / n_features
     if isinstance(gamma, numbers.Real | str):
@@ -78,7 +81,7 @@ def check_gamma(gamma: Any, name: str, n_features: int) -> float | Array:
             f"gamma must be one number or {n_features}, one for each feature, all finite and "
             f"not negative; got {gamma!r}."
         )
-    return values
+    return values[order_by_name(gamma, columns, "gamma")]
 
 
 def why_indefinite(name: str, params: dict[str, Any]) -> str | None:
@@ -116,8 +119,22 @@ def named_kernel(
     return CompiledKernel(Spec(reduction, formula, gamma, coef0, int(degree)))
 
 
-def function_kernel(function: Callable[..., Any], params: dict[str, Any], rowwise: bool) -> Kernel:
+def _pair_by_pair(function: Callable[[Any, Any], Any], A: Any, B: Any) -> Array:
+    """Make a Gram block with a function of two rows."""
+    others = each_row(B)
+    values = [[function(a, b) for b in others] for a in each_row(A)]
+    if values and others and sparse.issparse(values[0][0]):
+        values = [[value.toarray() for value in row] for row in values]
+    block = np.array(values, dtype=np.float64)
+    if block.size != len(values) * len(others):
+        raise ValueError("This kernel function must map two rows to one number.")
+    return block.reshape(len(values), len(others))
+
+
+def function_kernel(
+    function: Callable[..., Any], params: dict[str, Any], rowwise: bool
+) -> FunctionKernel:
     """Wrap a user's function of two blocks of rows, or of two rows."""
     if rowwise:
-        return FunctionKernel(partial(pairwise.pairwise_kernels, metric=function, **params), 1e6)
-    return FunctionKernel(partial(function, **params))
+        return UserKernel(partial(_pair_by_pair, partial(function, **params)), 1e6)
+    return UserKernel(partial(function, **params))

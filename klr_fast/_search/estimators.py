@@ -1,5 +1,6 @@
 """The estimators that tune themselves."""
 
+import copy
 import numbers
 import warnings
 from collections.abc import Callable
@@ -8,31 +9,24 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
+from sklearn.utils.validation import check_is_fitted
 
 from klr_fast._checks import is_dask
 from klr_fast._estimators.base import KernelModel
 from klr_fast._estimators.classifiers import KernelLogisticRegression, LogisticModel, check_C
 from klr_fast._estimators.docs import with_shared_docs
-from klr_fast._estimators.recipe import gamma_of, make_recipe
+from klr_fast._estimators.reading import read_table
+from klr_fast._estimators.recipe import has_gamma, make_recipe
 from klr_fast._estimators.ridge import KernelRidge, RidgeModel, check_alpha
 from klr_fast._estimators.table import LocalTable
 from klr_fast._estimators.training import kernel_and_rows
+from klr_fast._kernels.named import name_of
 from klr_fast._search.folds import Folds, Split
 from klr_fast._search.grid import Grid
+from klr_fast._search.scoring import Scorer, score_fitted
 from klr_fast._search.start import typical_C, typical_gamma
-from klr_fast._typing import Array
-
-
-def _neg_log_loss(model: Any, X: Any, y: Array, sample_weight: Array | None = None) -> float:
-    """As scikit-learn's scorer, but a fold may lack a class, and the labels are not checked anew
-    in every cell, which would take a fifteenth of a search."""
-    proba = model.predict_proba(X)
-    own = proba[np.arange(len(y)), np.searchsorted(model.classes_, y)]
-    eps = np.finfo(proba.dtype).eps
-    logs = np.log(own.clip(eps, 1 - eps), dtype=np.float64)
-    return float(np.average(logs, weights=sample_weight))
+from klr_fast._user_code import UserErrors
 
 
 def _as_list(values: Any, name: str) -> list[Any] | None:
@@ -87,7 +81,8 @@ class Search(KernelModel):
         best = self._plain(**{name: getattr(self, name) for name in shared})
         best._check_params()
         fresh = self._blank()
-        fresh._search(fresh._folds(best, X, y, sample_weight, groups))
+        with UserErrors():
+            fresh._search(fresh._folds(best, X, y, sample_weight, groups))
         best.set_params(**fresh.best_params_).fit(X, y, sample_weight)
         fitted = vars(best).keys() - best.get_params(deep=False).keys()
         fresh.__dict__.update({name: getattr(best, name) for name in fitted})
@@ -96,14 +91,61 @@ class Search(KernelModel):
         self.__dict__ = fresh.__dict__
         return self
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the ``scoring``; without one, the accuracy of a classifier or ridge's R^2.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            The rows.
+        y : array-like of shape (n_samples,)
+            Their targets.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Their weights.
+
+        Returns
+        -------
+        float
+            Higher is better.
+        """
+        if self.scoring is None:
+            return super().score(X, y, sample_weight)
+        fitted = copy.copy(self)
+        check_is_fitted(fitted)
+        with UserErrors():
+            return score_fitted(fitted.best_estimator_, self.scoring, X, y, sample_weight)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Store the model only once, in `best_estimator_`, as long as that has the same one."""
+        twin = copy.copy(self)
+        if twin.__sklearn_is_fitted__() and twin._model is vars(twin.best_estimator_).get("_model"):
+            del twin._model
+        return KernelModel.__getstate__(twin)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if hasattr(self, "best_estimator_") and not self.__sklearn_is_fitted__():
+            self._model = self.best_estimator_._model
+
     def _folds(self, plain: KernelModel, X: Any, y: Any, weight: Any, groups: Any) -> Folds:
-        table = self._read(X, y, weight)
+        template = plain._blank()
+        table = read_table(template, X, y, weight, self._y_checks)
         assert isinstance(table, LocalTable)
         # One seed for every fit, so that cells differ by their parameters alone.
-        settings = plain._settings(plain._blank()._problems(table)[0][1], table)
-        plain.random_state = settings.seed
-        splits, scorer = self._splits(table, groups), self._scorer(plain)
-        return Folds(plain, self._penalty, table, splits, settings, scorer, weight is not None)
+        settings = template._settings(template._problems(table)[0][1], table)
+        plain.random_state = template.random_state = settings.seed
+        # A user's scorer gets frames as they were given, but a kernel matrix is cut as an array.
+        y = y if callable(self.scoring) and hasattr(y, "to_numpy") else table.y
+        scorer = Scorer.for_folds(
+            template, self.scoring, y, None if weight is None else table.weight
+        )
+        given = table.X if table.objects is None else table.objects
+        if callable(self.scoring) and table.names and name_of(self.kernel) != "precomputed":
+            given = X
+        else:
+            template.__dict__.pop("feature_names_in_", None)
+        splits = self._splits(table, groups)
+        return Folds(template, self._penalty, table, given, splits, settings, scorer)
 
     def _splits(self, table: LocalTable, groups: Any) -> list[Split]:
         splitter = check_cv(self.cv, table.y, classifier=is_classifier(self))
@@ -115,18 +157,11 @@ class Search(KernelModel):
             raise ValueError("cv gave a training or test set that has no rows with weight.")
         return splits
 
-    def _scorer(self, plain: KernelModel) -> Callable[..., float]:
-        if not (self.scoring is None or isinstance(self.scoring, str) or callable(self.scoring)):
-            raise TypeError(f"scoring must be one name or one function; got {self.scoring!r}.")
-        if is_classifier(self) and self.scoring in (None, "neg_log_loss"):
-            return _neg_log_loss
-        return check_scoring(plain, "r2" if self.scoring is None else self.scoring)
-
     def _penalties(self) -> list[float] | None:
         name = f"{self._penalty}s"
         given = getattr(self, name)
         if isinstance(given, numbers.Integral):  # a count, as in LogisticRegressionCV
-            if given < 2:
+            if int(given) < 1:
                 raise ValueError(f"{name}={given} is a count of values. For one, write [{given}].")
             given = np.logspace(-4, 4, int(given))
         values = _as_list(given, name)
@@ -140,19 +175,20 @@ class Search(KernelModel):
         recipes = [(g, make_recipe(plain, g, table, self._rowwise)) for g in gammas or ["auto"]]
         recipe, seed = recipes[0][1], folds.settings.seed
         kernel_and_rows(recipe, table)  # checks the shape of a precomputed matrix
-        has_gamma = gamma_of(recipe) is not None
-        if not has_gamma:
+        if not has_gamma(recipe):
             gammas = ["auto"]
+        elif "gamma" in (plain.kernel_params or {}):
+            raise ValueError("A search takes gamma from gammas, not from kernel_params.")
         folds.varied = gammas is None or len(gammas) > 1
         folds.plan(recipes)
         origin = (
             1.0 if penalties else typical_C(recipe, table, seed),
-            1.0 if gammas else typical_gamma(recipe[0], table),
+            1.0 if gammas else typical_gamma(recipe.kernel, table),
         )
         grid = Grid(folds, penalties, gammas, origin, self.n_jobs, bool(self.verbose))
         scoring = self.scoring or ("neg_log_loss" if is_classifier(self) else "r2")
         grid.search(up_to_one=isinstance(scoring, str) and not scoring.startswith("neg_"))
-        results = self.cv_results_ = grid.results(has_gamma)
+        results = self.cv_results_ = grid.results(has_gamma(recipe))
         if np.isnan(results["mean_test_score"]).all():
             raise ValueError("Every score is NaN. Use larger test folds, or another scoring.")
         self.best_index_ = int(results["rank_test_score"].argmin())
@@ -160,10 +196,10 @@ class Search(KernelModel):
         self.best_score_ = float(results["mean_test_score"][self.best_index_])
         self.n_splits_ = len(folds.splits)
         # Cells that the walk itself ventured into are not the user's concern; the refit warns.
-        n_short = sum(not t.converged for trials in grid.trials.values() for t in trials)
+        n_short = sum(t.status != "converged" for trials in grid.trials.values() for t in trials)
         if n_short and penalties is not None:
             warnings.warn(
-                f"{n_short} of the search's fits ended with a duality gap above tol={self.tol:g}. "
+                f"{n_short} of the search's fits did not converge to tol={self.tol:g}. "
                 f"Raise max_iter or tol, or {self._advice} in the grid.",
                 ConvergenceWarning,
                 stacklevel=3,
@@ -271,7 +307,7 @@ class KernelRidgeCV(Search, RidgeModel):
         degree: float = 3,
         coef0: float = 1.0,
         kernel_params: dict[str, Any] | None = None,
-        fit_intercept: bool = False,
+        fit_intercept: bool = True,
         n_components: Any = None,
         max_memory: int | str | None = None,
         tol: float = 1e-10,

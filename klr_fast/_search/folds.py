@@ -2,10 +2,8 @@
 
 import copy
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +12,18 @@ from sklearn.base import is_classifier
 
 from klr_fast._estimators.base import KernelModel
 from klr_fast._estimators.needs import least_memory, row_bytes
-from klr_fast._estimators.recipe import Recipe, gamma_of, make_recipe
+from klr_fast._estimators.recipe import Recipe, has_gamma, make_recipe
+from klr_fast._estimators.ridge import C_of
 from klr_fast._estimators.table import LocalTable
-from klr_fast._estimators.targets import Targets
 from klr_fast._estimators.training import kernel_and_rows, train, uses_features
 from klr_fast._kernels.named import name_of
 from klr_fast._memory import most_threads, require
 from klr_fast._primitives import own_cores
-from klr_fast._slicing import spans
+from klr_fast._search.scoring import Scorer
+from klr_fast._slicing import spans, take_rows
 from klr_fast._solver.allowance import least_exact
 from klr_fast._solver.exact_path import solve_exact
-from klr_fast._solver.problem import Observer, Settings, Solution, Task
+from klr_fast._solver.problem import Observer, Result, Settings, Status, Task
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Array, Matrix
 
@@ -40,18 +39,7 @@ class Trial:
     score: float
     fit_time: float
     score_time: float
-    converged: bool
-    #: Whether rounding errors, and not max_iter, kept it from converging.
-    stalled: bool
-
-
-def _known(
-    model: KernelModel, X_known: Matrix, scores: Array, X: Any, finish: Callable[..., Array]
-) -> Array:
-    """Predict from the scores that the fit left on the held-out rows, if those are asked for."""
-    if X is X_known:
-        return finish(scores, np.dtype(np.float64))
-    return KernelModel._predict(model, X, finish)
+    status: Status
 
 
 def _is_model_ready(X: Matrix) -> bool:
@@ -60,41 +48,41 @@ def _is_model_ready(X: Matrix) -> bool:
 
 
 class _Fold:
-    """Collects one fold's trials. `model` has what the fold's models share."""
+    """Scores one fold's results. `estimator` has what their estimators share.
+
+    A precomputed matrix is cut to the `columns` of the fold's table, unless that has them all.
+    """
 
     def __init__(
-        self, search: "Folds", table: LocalTable, test: Array, X_test: Matrix, gamma: Any
+        self, search: "Folds", table: LocalTable, test: Array, columns: Array | None, gamma: Any
     ) -> None:
-        self.search, self.table, self.test, self.X_test = search, table, test, X_test
-        self.model = model = copy.copy(search.template)
-        ((self.targets, loss, _),) = model._problems(table)
+        self.search, self.table = search, table
+        self.held_out = search.scorer.hold_out(test)
+        self.estimator = estimator = copy.copy(search.template)
+        if columns is None:
+            self.X_test = take_rows(search.given, self.held_out.rows)
+        else:
+            self.X_test = search.table.X[np.ix_(self.held_out.rows, columns)]
+            estimator.n_features_in_ = len(columns)
+        ((self.targets, loss, _),) = estimator._problems(table)
         self.settings = replace(search.settings, loss=loss, trial=True)
-        self.recipe: Recipe = make_recipe(model, gamma, table, model._rowwise)
-        model.gamma, model._recipe, model.gamma_ = gamma, self.recipe, gamma_of(self.recipe)
-        model.n_features_in_ = table.n_features
-        self.observer = Observer()
+        self.recipe: Recipe = make_recipe(estimator, gamma, table, estimator._rowwise)
+        estimator.gamma = gamma
         self.trials: list[Trial] = []
 
-    def report(self, penalties: Sequence[float], solution: Solution, scores: Array | None) -> None:
-        """Score the next solution of the path, whose `scores` on all rows may be known."""
-        search, start, model = self.search, time.perf_counter(), copy.copy(self.model)
-        targets: Targets = self.targets
-        setattr(model, search.penalty, penalties[len(self.trials)])
-        model._store([(targets, targets.decode(solution.model))], self.table)
-        model.objective_, model.dual_gap_ = np.multiply(
-            [solution.objective, solution.gap], targets.scale**2
-        )
-        model.n_iter_, self.observer.n_iter = self.observer.n_iter, 0
-        if scores is not None:
-            known = targets.decode_scores(scores[:, self.test])
-            model.__dict__["_predict"] = partial(_known, copy.copy(model), self.X_test, known)
-        score = search.score(model, self.X_test, self.test)
-        closed = solution.gap <= self.settings.tol * solution.objective
-        in_time = model.n_iter_ < self.settings.max_iter
+    def score(self, penalties: Sequence[float], result: Result, shared: bool) -> None:
+        """Score the next result of the path. A `shared` fit has scored the held-out rows itself."""
+        search, start, estimator = self.search, time.perf_counter(), copy.copy(self.estimator)
+        setattr(estimator, search.penalty, penalties[len(self.trials)])
+        estimator._take_results(self.recipe, [(self.targets, result)], self.table)
+        if shared:
+            assert result.scores is not None
+            known = self.targets.decode_scores(result.scores[:, self.held_out.rows])
+            estimator._held_out = self.X_test, known
+        score = search.scorer(estimator, self.X_test, self.held_out)
         now = time.perf_counter()
         # Folds run in step, so each trial is charged the time since the last one of any fold.
-        times = start - search.clock, now - start
-        self.trials.append(Trial(score, *times, closed and in_time, in_time and not closed))
+        self.trials.append(Trial(score, start - search.clock, now - start, result.status))
         search.clock = now
         search.on_trial()
 
@@ -107,10 +95,11 @@ class Folds:
     template: KernelModel
     penalty: str
     table: LocalTable
+    #: X as the scorer gets it.
+    given: Any
     splits: list[Split]
     settings: Settings
-    scorer: Callable[..., float]
-    weighted: bool
+    scorer: Scorer
     #: Whether several gammas will be tried here, so that distances are worth keeping.
     varied: bool = False
     on_trial: Callable[[], object] = tuple
@@ -124,10 +113,10 @@ class Folds:
         """Raise MemoryError unless the folds fit for these gammas, and with them the refit."""
         model, table = copy.copy(self.template), self.table
         self.n_scores = model._problems(table)[0][0].n_scores
-        model._recipe = recipes[0][1]
+        recipe = recipes[0][1]
         # A bootstrap's training rows may outnumber the table's.
         growth = max(1, *(len(train) / table.n_rows for train, _ in self.splits))
-        fit = growth * least_memory(table, self.n_scores, model._recipe, model._landmarks(table))
+        fit = growth * least_memory(table, self.n_scores, recipe, model._landmarks(recipe, table))
         indices = sum(train.nbytes + test.nbytes for train, test in self.splits)
         self.least = fit + max(self._reserved(self._shares(*pair)) for pair in recipes)
         require(self.least + indices, self.settings.memory)
@@ -139,7 +128,7 @@ class Folds:
 
     def _shares(self, gamma: Any, recipe: Recipe) -> bool:
         """Whether folds share a kernel matrix. "scale" and landmarks are a fold's own."""
-        own_gamma = isinstance(gamma, str) and gamma == "scale" and gamma_of(recipe) is not None
+        own_gamma = isinstance(gamma, str) and gamma == "scale" and has_gamma(recipe)
         restricted = self.template.n_components is not None
         return not (own_gamma or restricted or uses_features(recipe, self.table))
 
@@ -161,25 +150,13 @@ class Folds:
         rows = n_train * (row_bytes(X) + has_rows * (row_bytes(X) + row_bytes(X, 8)) + 16)
         return rows + self._held_out_bytes()
 
-    def score(self, model: KernelModel, X: Matrix, test: Array) -> float:
-        y = self.table.y[test]
-        if self.weighted:
-            try:
-                return float(self.scorer(model, X, y, sample_weight=self.table.weight[test]))
-            except TypeError as error:
-                if "sample_weight" not in str(error):
-                    raise
-            warnings.warn("The scorer takes no sample_weight, so scores ignore it.", stacklevel=2)
-            self.weighted = False
-        return float(self.scorer(model, X, y))
-
     def evaluate(self, gamma: Any, penalties: Sequence[float]) -> list[list[Trial]]:
         """Return each fold's trials along `penalties`, which run from strong to weak."""
         template, self.clock = self.template, time.perf_counter()
-        Cs = [value if self.penalty == "C" else 1 / value for value in penalties]
+        Cs = [value if self.penalty == "C" else C_of(value) for value in penalties]
         with own_cores(most_threads(template.max_memory, self.table.row_width)):
             recipe = make_recipe(template, gamma, self.table, template._rowwise)
-            if not self._shares(gamma, recipe):
+            if not self._shares(gamma, recipe) or np.isinf(Cs[-1]):
                 self._work = None
                 return [self._alone(split, gamma, penalties, Cs) for split in self.splits]
             return self._together(recipe, gamma, penalties, Cs)
@@ -194,15 +171,14 @@ class Folds:
             classes, firsts = np.unique(whole.y, return_index=True)
             lacking = firsts[~np.isin(classes, whole.y[rows])]
             rows, weight = np.append(rows, lacking), np.append(weight, np.zeros(len(lacking)))
-        X, X_test = (whole.X[np.ix_(r, rows) if self._pairwise else r] for r in (rows, test))
-        table = LocalTable(X, whole.y[rows], weight)
-        fold = _Fold(self, table, test, X_test, gamma)
-        landmarks = fold.model._landmarks(table)
+        X = whole.X[np.ix_(rows, rows) if self._pairwise else rows]
+        table = replace(whole, X=X, y=whole.y[rows], weight=weight)
+        fold = _Fold(self, table, test, rows if self._pairwise else None, gamma)
+        landmarks = fold.estimator._landmarks(fold.recipe, table)
         settings = replace(fold.settings, memory=fold.settings.memory - self._reserved(False))
-        report = partial(fold.report, penalties, scores=None)
-        train(
-            table, fold.targets, fold.recipe, landmarks, Cs, settings, fold.observer, None, report
-        )
+        results = train(table, fold.targets, fold.recipe, landmarks, Cs, settings, Observer(), None)
+        for result in results:
+            fold.score(penalties, result, shared=False)
         return fold.trials
 
     def _workspace(self, recipe: Recipe) -> Workspace:
@@ -213,7 +189,7 @@ class Folds:
             self.settings.memory - self._reserved(True),
             self.settings.memory - self.least,
         )
-        if not (self._pairwise or sparse.issparse(X)):
+        if not (self._pairwise or sparse.issparse(X) or callable(recipe.kernel)):
             X = np.ascontiguousarray(X, np.float64)  # once, or each trial's model would
         # Distances that are kept hold on to the centred rows that they came from.
         point_bytes = row_bytes(X, 8)
@@ -234,11 +210,11 @@ class Folds:
             folds, tasks = [], []
             for rows, test in self.splits[some]:
                 weight = whole.weight * np.bincount(rows, minlength=whole.n_rows)
-                fold = _Fold(self, replace(whole, weight=weight), test, whole.X[test], gamma)
+                fold = _Fold(self, replace(whole, weight=weight), test, None, gamma)
                 path = [C * fold.targets.weight_scale for C in Cs]
-                data, report = fold.targets(whole.y, weight), partial(fold.report, penalties)
                 folds.append(fold)
-                tasks.append(Task(*data, path, fold.settings, fold.observer, report))
-            solve_exact(work, tasks)
+                tasks.append(Task(*fold.targets(whole.y, weight), path, fold.settings, Observer()))
+            for number, result in solve_exact(work, tasks):
+                folds[number].score(penalties, result, shared=True)
             trials += [fold.trials for fold in folds]
         return trials

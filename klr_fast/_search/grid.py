@@ -71,7 +71,9 @@ class Grid:
     def _merits(self) -> dict[tuple[int, float], float]:
         """Each cell's mean score, or -inf if it must not be chosen."""
         # If the walk has ventured to a penalty so weak that fits stall, the refit would stall too.
-        solved = {cell: not any(t.stalled for t in trials) for cell, trials in self.trials.items()}
+        solved = {
+            cell: all(t.status != "stalled" for t in trials) for cell, trials in self.trials.items()
+        }
         picky = self.penalties is None and any(solved.values())
         merits = {}
         for cell, trials in self.trials.items():

@@ -3,13 +3,15 @@
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
-from klr_fast._estimators.recipe import Recipe
+from klr_fast._estimators.recipe import Recipe, checked_spread, has_gamma
 from klr_fast._estimators.table import LocalTable
 from klr_fast._estimators.training import kernel_and_rows
 from klr_fast._slicing import CHUNK_ENTRIES, spans
 
 # Enough rows to tell a kernel's order of magnitude.
 _SAMPLE = 64
+# The least deviations of X that leave the search room: to raise gamma, and to raise C.
+_LEAST_FOR_GAMMA, _LEAST_FOR_C = 1e-140, 1e-10
 
 
 def typical_gamma(kernel: str, table: LocalTable) -> float:
@@ -18,6 +20,7 @@ def typical_gamma(kernel: str, table: LocalTable) -> float:
     For the RBF kernel on centred features this is "scale". Unlike that, it ignores the columns'
     offsets and has the right units for every kernel. Weights act as repeated rows.
     """
+    checked_spread(table, _LEAST_FOR_GAMMA)
     columns, kept = StandardScaler(with_mean=False), np.flatnonzero(table.weight)
     for some in spans(len(kept), CHUNK_ENTRIES / 4 / table.row_width):
         rows = kept[some]
@@ -28,13 +31,15 @@ def typical_gamma(kernel: str, table: LocalTable) -> float:
         size = (variance + columns.mean_**2).sum()
     else:
         size = (np.sqrt(variance) if kernel in ("laplacian", "chi2") else variance).sum()
-    return 1 / float(size) if 1e-200 < size < 1e200 else 1.0
+    return 1 / float(size) if size > _LEAST_FOR_GAMMA**2 / 1e10 else 1.0
 
 
 def typical_C(recipe: Recipe, table: LocalTable, seed: int) -> float:
     """The power of ten that acts as C=1 does on a kernel of unit size, as gamma makes others."""
-    if "gamma" in recipe[1]:
+    if has_gamma(recipe):
         return 1.0
+    if recipe.kernel in ("linear", "precomputed"):
+        checked_spread(table, _LEAST_FOR_C if recipe.kernel == "linear" else _LEAST_FOR_C**2)
     kernel, X = kernel_and_rows(recipe, table)
     n_rows = int(np.clip(CHUNK_ENTRIES / 4 / table.row_width, 4, _SAMPLE))
     X = X[np.random.default_rng(seed).choice(np.flatnonzero(table.weight), n_rows)]

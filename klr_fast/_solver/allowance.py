@@ -23,6 +23,7 @@ class Allowance:
     max_pivots: int
     max_added: int
     max_hessian: int
+    planned_bytes: float = 0
 
 
 def _row_bytes(k: int) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from klr_fast._solver.exact import ExactSolver, NeedsFloat64
+from klr_fast._solver.exact import ExactSolver
 from klr_fast._solver.problem import Expansion, Task
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Array
@@ -50,7 +50,10 @@ def _recount(
 
 
 def _hidden_gap(work: Workspace, solver: ExactSolver, model: Expansion, G: Array) -> float:
-    """Allow for what rounding hid from the gap, which is half the squared norm of (A - G) @ K."""
+    """Allow for what rounding hid from the gap, which is half the squared norm of (A - G) @ K.
+
+    It is infinite if that could harm the predictions.
+    """
     noise, settings, difference = solver.basis.noise, solver.settings, -G
     difference[:, model.support] += model.coef
     unit = noise * float(np.vdot(difference, difference))
@@ -63,17 +66,19 @@ def _hidden_gap(work: Workspace, solver: ExactSolver, model: Expansion, G: Array
     fits = ceiling <= (settings.tol * solver.point.objective - solver.gap) / 2
     if solver.halted or (fits and _CEILING * unit <= max(_SELDOM * harmless, slight)):
         return ceiling
+    solver.progress.n_products += 1
     product = work.matrix.times(difference.astype(work.dtype), lambda _: None)
     measured = abs(float(np.vdot(difference, product))) / 2 + 4 * unit  # K's values have 4 units
-    if measured > max(harmless, slight):
-        raise NeedsFloat64
-    return measured
+    return measured if measured <= max(harmless, slight) else np.inf
 
 
 def audit(
     work: Workspace, task: Task, solver: ExactSolver, model: Expansion, scores: Array
-) -> tuple[float, float]:
-    """Measure what float32 did to a model; return its objective and a gap that allows for it."""
+) -> tuple[float, float] | None:
+    """Measure what float32 did to a model; return its objective and a gap that allows for it.
+
+    Returns None if the model needs float64.
+    """
     point, loss = solver.point, solver.loss
     # Rounding is worst far from the origin and beside large coefficients.
     far = np.einsum("ij,ij->i", work.points, work.points).argpartition(-4)[-4:]
@@ -82,15 +87,15 @@ def audit(
     probes = np.concatenate([far, heavy, np.linspace(0, work.n - 1, _N_PROBES - 8, dtype=int)])
     errors = np.abs(work.values(model, probes) - scores[:, probes])
     if errors.max() > 2 * task.settings.small_move:  # a probability moves by a quarter of that
-        raise NeedsFloat64
+        return None
     typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
     # The gap feels the errors in second order, through curvatures of at most 2. The probes' typical
     # error is doubled since they are few, and the solver's gap gets a tenth for its own rounding.
     total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
     G = point.C * solver.dual_point()
     gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2 + _hidden_gap(work, solver, model, G)
-    if gap > task.settings.tol * point.objective >= solver.gap:
-        raise NeedsFloat64
+    if gap == np.inf or gap > task.settings.tol * point.objective >= solver.gap:
+        return None
     if task.settings.trial:
         return point.objective, gap
     # The objective feels them in first order. Its margin stays just within what `tol` leaves.

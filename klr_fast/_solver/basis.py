@@ -1,6 +1,7 @@
 """Functions that are orthonormal in the kernel's space, known by their values on the rows."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
@@ -8,7 +9,7 @@ from scipy.linalg import lapack, solve_triangular
 from klr_fast import _primitives as primitives
 from klr_fast._kernels.base import FLOAT64, Kernel
 from klr_fast._losses import Loss
-from klr_fast._slicing import stack
+from klr_fast._slicing import spans, stack
 from klr_fast._solver import block as blocks
 from klr_fast._solver import pivots
 from klr_fast._solver.allowance import Allowance
@@ -25,6 +26,19 @@ _FLOOR = {4: 3e-4, 8: 1e-13}
 _FAINT = 1e4
 # The most columns that the primitives hold in registers at a time.
 _STRIP = 64
+# The largest error in a kernel's values, as a share of its diagonal, that is treated as rounding.
+# Pivots stay ten times above the error, so a larger one would leave too few of them.
+_MOST_NOISE = 1e-3
+
+
+class Growth(NamedTuple):
+    """What became of the part of some functions that lay outside the basis."""
+
+    #: Its squared norm, and the values of the functions that were added for it.
+    square_norm: float
+    values: Array
+    #: The values of what was too faint to be added, in float64; None if nothing was.
+    faint: Array | None
 
 
 class Basis:
@@ -100,9 +114,12 @@ class GrowingBasis(Basis):
         self.positions = np.zeros(0, np.intp)
         self.landmarks: Matrix = None
         self.factor = np.zeros((0, 0))
-        #: Relative error of the kernel's values.
+        #: Relative error of the kernel's values: the precision, or the most by which they have been
+        #: seen to depart from a symmetric, positive semi-definite matrix.
         self.noise = float(np.finfo(dtype).eps)
         self.floor = _FLOOR[dtype.itemsize]
+        #: Row coefficients whose part outside the basis belongs to the model; see `Block.offset`.
+        self.remainder: Array | None = None
         self._panel_bytes = 0
         self._trace: list[tuple[int, float]] = []
         self._measure()
@@ -112,9 +129,14 @@ class GrowingBasis(Basis):
         return len(self.positions)
 
     @property
+    def indefinite(self) -> bool:
+        """Whether the kernel has proved too far from a valid one to go on with."""
+        return self.noise > _MOST_NOISE
+
+    @property
     def complete(self) -> bool:
-        """Whether the pivots explain all that this precision can tell."""
-        return self.largest_unexplained <= self.floor
+        """Whether the pivots explain all that the kernel's values can tell."""
+        return self.largest_unexplained <= self.floor or self.indefinite
 
     @property
     def decay(self) -> float:
@@ -141,8 +163,8 @@ class GrowingBasis(Basis):
         largest, least, total = zip(*self.rows.each(pivots.remainder), strict=True)
         self.largest_unexplained, self.mean_unexplained = max(largest), sum(total) / self.n_rows
         self._trace.append((self.n_pivots, self.mean_unexplained))
-        if not self.kernel.trusted and min(least) < -10 * pivots.INDEFINITE:
-            raise pivots.refuse_indefinite()
+        if not self.kernel.trusted and -min(least) > 10 * _MOST_NOISE:
+            self.noise = max(self.noise, -min(least))
 
     def add_pivots(self, n_pivots: int, loss: Loss | None, floor: float = 0.0) -> None:
         """Add a batch towards `n_pivots`, favouring rows where `loss` is curved, if it is given.
@@ -156,15 +178,26 @@ class GrowingBasis(Basis):
         drawn = self.rows.each(
             pivots.propose, n_drawn, self.largest_unexplained, self.floor, loss, self.mixing
         )
-        pool = pivots.best_of(list(drawn), n_drawn)
+        if not self._add_among(pivots.best_of(list(drawn), n_drawn), count, floor, whole):
+            self.floor *= 2  # what seemed unexplained was rounding error
+
+    def adopt_pivots(self, positions: Array) -> None:
+        """Take the pivots of another basis on the same rows."""
+        for batch in spans(len(positions), pivots.BATCH):
+            count = batch.stop - batch.start
+            offered = self.rows.each(pivots.nominate, positions[batch], self.mixing)
+            self._add_among(pivots.best_of(list(offered), count), count, 0.0, whole=True)
+
+    def _add_among(self, pool: pivots.Candidates, count: int, floor: float, whole: bool) -> bool:
+        """Make pivots of up to `count` of the candidates, and return whether any would serve."""
         chosen, corner, noise = pivots.choose(
             self.kernel, pool.X, pool.values, count, max(floor, self.floor), whole
         )
         self.noise, self.floor = max(self.noise, noise), max(self.floor, 10 * noise)
-        if len(chosen):
-            self._extend(pool.positions[chosen], pool.X[chosen], pool.values[chosen], corner)
-        else:
-            self.floor *= 2  # what seemed unexplained was rounding error
+        if self.indefinite or not len(chosen):
+            return False
+        self._extend(pool.positions[chosen], pool.X[chosen], pool.values[chosen], corner)
+        return True
 
     def _extend(self, positions: Array, X: Matrix, values: Array, corner: Array) -> None:
         old, new = self.n_pivots, self.n_pivots + len(positions)
@@ -202,30 +235,33 @@ class GrowingBasis(Basis):
         U[:, self.positions] = 0
         return U
 
-    def add_functions(self, U: Array, UK: Array) -> tuple[float, Array]:
-        """Add the part of the functions U @ K that lies outside the basis.
-
-        Returns the squared norm of that part, and the values of the new functions.
-        """
+    def split(self, U: Array, UK: Array) -> tuple[Array, Array]:
+        """Return the coefficients of the functions U @ K in the basis, and the rest's values."""
         Z = self.project(U)
-        R, U = self.values(-Z), U.astype(FLOAT64)
+        R = self.values(-Z)
         R += UK
+        return Z, R
+
+    def add_functions(self, U: Array, UK: Array) -> Growth:
+        """Add the part of the functions U @ K that lies outside the basis."""
+        (Z, R), U = self.split(U, UK), U.astype(FLOAT64)
         gram = U @ R.T
         # For unit rows of U, errors in `gram` are about those of the kernel's values.
         lengths = np.sqrt(np.einsum("ci,ci->c", U, U)) + 1e-150
         sizes, rotation = np.linalg.eigh((gram + gram.T) / np.outer(2 * lengths, lengths))
-        if not self.kernel.trusted and sizes[0] < -pivots.INDEFINITE * self.scale:
-            raise pivots.refuse_indefinite()
+        if not self.kernel.trusted and sizes[0] < 0:
+            self.noise = max(self.noise, -sizes[0] / self.scale)
         kept = sizes > 10 * self.noise * self.scale
         rotation = rotation[:, kept] / np.outer(lengths, np.sqrt(sizes[kept]))
         if kept.any() and sizes[kept][0] < _FAINT * self.noise * self.scale:
             self._clean(R)
         values = R.T @ rotation
+        faint = None if kept.all() or self.dtype != FLOAT64 else R - U @ values @ values.T
         if kept.any():
             U -= self.atoms(Z)
             self.rows = self.rows.map(_with_added, values, U.T @ rotation)
             self.size += values.shape[1]
-        return float(np.abs(gram.diagonal()).sum()), values
+        return Growth(float(np.abs(gram.diagonal()).sum()), values, faint)
 
     def _clean(self, R: Array) -> None:
         """Remove the rounding errors of new functions' values that the gradient would feel most.
@@ -245,12 +281,16 @@ class GrowingBasis(Basis):
         """Return the coefficients of the pivot functions that take `values` at the landmarks."""
         return solve_triangular(self.factor, values.T, lower=True, check_finite=False).T
 
-    def dual_coef(self, W: Array, outside: Array | float = 0.0) -> Array:
+    def dual_coef(self, W: Array, outside: Array | None = None) -> Array:
         """Return the coefficient of each row's kernel column in the functions W.
 
-        The part of `outside` @ K that the pivots miss is added to them.
+        The part of `outside` @ K that the basis misses is added to them.
         """
-        A, rest = self.atoms(W) + outside, W[:, : self.n_pivots]
+        A, rest = self.atoms(W), W[:, : self.n_pivots]
+        if outside is not None:
+            A += outside
+            if self.size > self.n_pivots:
+                A -= self.atoms(self.project(outside))
         if A.any():
             rest = rest - self.project(A)[:, : self.n_pivots]
         if self.mixing is not None:

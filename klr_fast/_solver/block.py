@@ -38,6 +38,8 @@ class Block:
     #: Values of the functions that passes have added, and the row coefficients that make them.
     added: tuple[Array, ...] = ()
     atoms: tuple[Array, ...] = ()
+    #: The values of a fixed function outside the basis, which are part of every score.
+    offset: Array | None = None
     #: K(x, x), and the share of it that the pivots leave unexplained.
     diagonal: Array = field(default_factory=_nothing)
     unexplained: Array = field(default_factory=_nothing)
@@ -87,7 +89,8 @@ class Block:
     def leading_values(self, rows: Array, mixing: Array | None) -> Array:
         """Return the leading basis functions themselves at some rows."""
         if self.panels is not None:
-            values = np.hstack([L[rows] for L in self.panels])
+            parts = [L[rows] for L in self.panels]
+            values = parts[0].toarray() if sparse.issparse(parts[0]) else np.hstack(parts)
         else:
             assert self.source is not None
             values = self.source(self.X[rows])
@@ -102,9 +105,14 @@ def new_block(start: int, X: Matrix, targets: Array, weight: Array, seed: int) -
     return Block(start, X, np.ascontiguousarray(targets), weight, generator.random(len(weight)))
 
 
+def sampled_rows(block: Block, share: float) -> Array:
+    """Draw about `share` of the rows that have weight."""
+    return np.flatnonzero((block.lottery < share) & (block.weight > 0))
+
+
 def subsample(block: Block, share: float) -> Block:
-    """Keep about `share` of the rows that have weight."""
-    kept = np.flatnonzero((block.lottery < share) & (block.weight > 0))
+    """Keep the `sampled_rows`."""
+    kept = sampled_rows(block, share)
     X, lottery = block.X[kept], block.lottery[kept] / share
     return Block(block.start, X, block.targets[:, kept], block.weight[kept], lottery)
 
@@ -148,6 +156,10 @@ def with_own_columns(block: Block) -> Block:
 
 def loss_gradient(block: Block, loss: Loss, coef: Array) -> tuple[float, float, Array]:
     """Return the loss, the hits and minus the loss's gradient."""
+    if block.offset is not None:  # the fused primitive takes none
+        block = with_scores(block, loss, coef)
+        value, hits, pull = intercept_gradient(block)
+        return value, hits, np.column_stack([pull, projected_residual(block)])
     value, hits, pull = 0.0, 0.0, np.zeros(())
     for rows, panels in block.pieces():
         targets = np.ascontiguousarray(block.targets[:, rows])
@@ -175,7 +187,23 @@ def project(block: Block, U: Array) -> Array:
 
 def with_scores(block: Block, loss: Loss, coef: Array) -> Block:
     """Bring the scores and all that follows from them up to date."""
-    return with_intercept(replace(block, scores=values(block, coef[:, 1:])), loss, coef[:, 0])
+    scores = values(block, coef[:, 1:])
+    if block.offset is not None:
+        scores += block.offset
+    return with_intercept(replace(block, scores=scores), loss, coef[:, 0])
+
+
+def with_offset(block: Block, offset: Array | None) -> Block:
+    return replace(block, offset=None if offset is None else offset[:, block.span])
+
+
+def with_weight(block: Block, weight: Array) -> Block:
+    return replace(block, weight=weight[block.span])
+
+
+def weighted_square(block: Block, change: Array) -> float:
+    """Return this block's share of the weighted sum of squares of `change`."""
+    return float(np.square(change[:, block.span]).sum(axis=0) @ block.weight)
 
 
 def with_intercept(block: Block, loss: Loss, intercept: Array) -> Block:

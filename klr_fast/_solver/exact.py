@@ -6,9 +6,9 @@ from typing import TypeVar
 import numpy as np
 
 from klr_fast._solver import block as blocks
-from klr_fast._solver import pacing, pivots
-from klr_fast._solver.basis import GrowingBasis
-from klr_fast._solver.problem import Expansion, Observer, Settings
+from klr_fast._solver import descent, pacing, pivots
+from klr_fast._solver.basis import GrowingBasis, Growth
+from klr_fast._solver.problem import Expansion, Observer, Progress, Settings
 from klr_fast._solver.solver import TINY, Solver
 from klr_fast._typing import Array
 
@@ -29,10 +29,8 @@ _FLOAT32_NORM = 4000
 _ASTRAY = 20
 # The share of the permitted gap that a float32 fit keeps back for its rounding errors.
 _FLOAT32_RESERVE = 0.2
-
-
-class NeedsFloat64(Exception):
-    """float32 cannot keep the promise on this problem, or would be the slower way."""
+# Errors in a kernel's values above this share of its diagonal are not float64's own.
+_FOREIGN_NOISE = 1e-9
 
 
 def _rate(outsides: list[float]) -> float:
@@ -46,7 +44,8 @@ def _rate(outsides: list[float]) -> float:
 class ExactSolver(Solver):
     """Minimises over the kernel's whole function space.
 
-    A pass and a kernel value cost `pass_cost` and `value_cost` multiply-adds.
+    A pass and a kernel value cost `pass_cost` and `value_cost` multiply-adds. `expand` makes a
+    model of row coefficients and an intercept.
     """
 
     basis: GrowingBasis
@@ -59,15 +58,31 @@ class ExactSolver(Solver):
         pass_cost: float,
         value_cost: float,
         observer: Observer,
-        export: Callable[[Array], Expansion],
+        progress: Progress,
+        expand: Callable[[Array, Array], Expansion],
     ) -> None:
-        super().__init__(basis, k, settings, basis.allowance.max_hessian, observer, export)
+        # The closure must not hold the solver, or its basis would wait for the garbage collector.
+        def export(coef: Array) -> Expansion:
+            return expand(basis.dual_coef(coef[:, 1:], basis.remainder), coef[:, 0].copy())
+
+        max_hessian = basis.allowance.max_hessian
+        super().__init__(basis, k, settings, max_hessian, observer, progress, export)
         self.single = basis.dtype.itemsize == 4
         self.max_pivots = basis.allowance.max_pivots
         self.costs = pacing.Costs(
             basis.n_rows, k, pass_cost, value_cost, basis.entry_cost, self.loss.quadratic
         )
         self.n_passes = 0
+        #: Whether float32 cannot keep the promise on this problem, or would be the slower way.
+        self.needs_float64 = False
+        #: The penalty of the model's part outside the basis, which `point` leaves out.
+        self.outside_penalty = 0.0
+
+    @property
+    def needs_shift(self) -> bool:
+        """Whether errors in the kernel's values keep the problem from being solved as it is."""
+        noisy = not self.single and self.basis.noise > _FOREIGN_NOISE
+        return self.basis.indefinite or (noisy and self.status == "stalled")
 
     @property
     def gap_goal(self) -> float:
@@ -84,24 +99,30 @@ class ExactSolver(Solver):
         guess: Callable[[Array], Array] | None,
         rows: Array | None,
         intercept: Array | float,
-    ) -> Passes[None]:
+        old_pivots: Array | None,
+    ) -> Passes[bool]:
         """Draw the first pivots, and start from a guess if that is better than zero.
 
-        The guess is a function to evaluate at the landmarks, or coefficients of the `rows`.
+        The guess is a function to evaluate at the landmarks, or coefficients of the `rows`. If it
+        comes from another basis, that one's `old_pivots` hold it without loss.
+        Returns False if the basis proves unfit before the fit can start.
         """
         basis = self.basis
         warm = guess is not None or rows is not None
-        n_pivots = 3 * pivots.BATCH if warm else pivots.BATCH
-        if basis.n_rows > pivots.FEW_ROWS:
-            self._grow(n_pivots, by_curvature=False)
+        if old_pivots is not None:
+            basis.adopt_pivots(old_pivots[: self.max_pivots])
+        elif basis.n_rows > pivots.FEW_ROWS:
+            self._grow(3 * pivots.BATCH if warm else pivots.BATCH, by_curvature=False)
         elif not basis.complete:
             # Smaller pivots than this would change the bound by less than the gap's goal. With
             # very few rows the basis is made complete, to be polished.
             floor = min(1e-8, self.settings.tol / (C * basis.n_rows * basis.scale))
             basis.add_pivots(basis.n_rows, None, floor * (basis.n_rows**2 > TINY))
+        if self._must_leave:
+            return False
         self.move_to(self.point.coef, C)
         if not (warm and basis.size):
-            return
+            return True
         if rows is not None:
             W = yield from self._absorb(rows)
             self.move_to(self.point.coef, C)
@@ -109,21 +130,38 @@ class ExactSolver(Solver):
             assert guess is not None
             W = basis.interpolate(guess(basis.positions))
         self.try_start(np.column_stack([np.broadcast_to(intercept, self.k), W]))
+        return True
+
+    @property
+    def _must_leave(self) -> bool:
+        return self.needs_float64 or self.basis.indefinite
+
+    def reweigh(self, weight: Array) -> None:
+        """Give the rows other weights, which are zero where the old ones were."""
+        self.basis.rows = self.basis.rows.map(blocks.with_weight, weight)
+        self.move_to(self.point.coef, self.point.C)
 
     def solve(self, C: float, polish: bool = False) -> Passes[None]:
         """Minimise at this C, from the current model. `polish` is as in `converge`."""
-        basis = self.basis
+        if self.basis.remainder is not None:
+            self._set_remainder(None, None)
         if self.point.C != C:
             self.change_C(C)
+        self.converged = False
         self._descend_first()
+        yield from self._extend_and_descend(polish)
+        self.needs_float64 |= self.single and self.status == "stalled"
+
+    def _extend_and_descend(self, polish: bool) -> Passes[None]:
+        basis = self.basis
         outsides: list[float] = []
-        n_idle, best_gap = 0, np.inf
+        n_idle, best_gap, unresolved = 0, np.inf, 0.0
         # The gap of a slow fit falls unevenly, so it gets longer to show progress.
-        while n_idle < 3 + len(outsides) // 4:
+        while n_idle < 3 + len(outsides) // 4 and not self._must_leave:
             # Slow passes have more still to move than the last one did.
-            moved = self._mark() * max(1, 1 / (1 - _rate(outsides)) - 1)
+            moved = max(unresolved, self._mark() * max(1, 1 / (1 - _rate(outsides)) - 1))
             # The last pass's gap still holds, since the objective has only fallen.
-            if outsides and self._is_done(moved):
+            if outsides and self._certify(moved):
                 return
             bound, stiffness = self._bound()
             if bound <= self._negligible():
@@ -131,28 +169,44 @@ class ExactSolver(Solver):
                 bound, stiffness = self._bound()
                 if bound <= 2 * self._negligible() or self.halted:
                     self._set_gap(self.point.inside_gap + bound)
+                    if self.gap > self.gap_goal and self.converged:
+                        self.converge(bound, polish)
                     return
+                self.converged = False
             if outsides and bound < self.gap_goal and moved <= self.settings.small_move:
                 # Only the gap is left to show, and the bound may do that in place of a pass.
                 self._settle()
                 self._set_gap(min(self.gap, self.point.inside_gap + bound))
-                if self._is_done(moved):
+                if self._certify(moved):
                     return
             n_pivots = 0 if self.halted else self._pivots_wanted(bound, stiffness, outsides)
             if n_pivots > basis.n_pivots:
                 yield from self._restart(n_pivots)
-                self.descend(self._reduction(self._bound()[1]))
-                outsides, best_gap = [], np.inf
+                if not self._must_leave:
+                    self.descend(self._reduction(self._bound()[1]))
+                outsides, best_gap, unresolved = [], np.inf, 0.0
                 continue
+            if self.needs_float64:
+                return
             before = self.point.objective
             self._settle()
-            inside = self.point.inside_gap
-            outsides.append((yield from self._pass()))
-            self._set_gap(inside + outsides[-1])
-            if self.halted or self._is_done(moved if len(outsides) > 1 else np.inf):
+            inside, G = self.point.inside_gap, self.dual_point()
+            self.needs_float64 = self.single and self._norm(G) > _FLOAT32_NORM
+            if self.needs_float64:
                 return
-            if self.single and self.gap > _ASTRAY * best_gap:
-                raise NeedsFloat64
+            U, growth = yield from self._pass(G)
+            outsides.append(growth.square_norm / 2)
+            unresolved = self._unresolved(growth)
+            too_faint = outsides[-1] > self.gap_goal / 2 or unresolved > self.settings.small_move
+            if growth.faint is not None and not growth.values.size and too_faint:
+                yield from self._refine(U, growth.faint, inside)
+                return
+            self._set_gap(inside + outsides[-1])
+            if self._certify(max(moved, unresolved) if len(outsides) > 1 else np.inf):
+                return
+            self.needs_float64 = self.single and self.gap > _ASTRAY * best_gap
+            if self.halted or self._must_leave:
+                return
             self._descend_after_pass(outsides, stiffness)
             n_idle = 0 if self._advanced(before, best_gap) else n_idle + 1
             best_gap = min(best_gap, self.gap)
@@ -160,8 +214,6 @@ class ExactSolver(Solver):
             most = min(basis.allowance.max_added, max(basis.n_pivots, 15 * self.k + 100))
             if basis.size - basis.n_pivots + self.k > most:
                 yield from self._restart(basis.n_pivots, keep_gap=True)
-        if self.single:
-            raise NeedsFloat64
 
     def _descend_first(self) -> None:
         """Descend while most of the gap lies in the basis, where it is cheapest to close."""
@@ -210,7 +262,7 @@ class ExactSolver(Solver):
         return min(self.gap_goal / 4, self.settings.small_move**2 / (2 * reach + 1e-300))
 
     def _pivots_wanted(self, bound: float, stiffness: float, outsides: list[float]) -> int:
-        """Weigh more pivots against more passes."""
+        """Weigh more pivots against more passes, and both against a change to float64."""
         basis, r = self.basis, self.basis.n_pivots
         if 0 < len(outsides) < _PATIENCE or not r or (basis.complete and not self.single):
             return r
@@ -225,16 +277,14 @@ class ExactSolver(Solver):
         restarts = basis.size > r
         wanted, cost = self.costs.best_size(r, stiffness, basis.decay, digits, surprise, restarts)
         stuck = basis.complete or r == self.max_pivots < basis.allowance.max_pivots
-        if self.single and stuck and wanted > 2 * r:
-            raise NeedsFloat64
+        self.needs_float64 = self.single and stuck and wanted > 2 * r
         if not restarts:
             goals = self.gap_goal / 4, self._negligible()
             enough = min(basis.n_rows, pacing.pivots_without_pass(r, basis.decay, bound, *goals))
-            if self.single and 2 * self.costs.growth(0, enough) < cost:
-                raise NeedsFloat64
+            self.needs_float64 |= self.single and 2 * self.costs.growth(0, enough) < cost
             if not self.single and self.costs.growth(r, enough) < cost:
                 wanted = min(int(enough), 4 * r + 32)
-        if stuck:
+        if stuck or self.needs_float64:
             return r
         return min(wanted, self.max_pivots)
 
@@ -251,7 +301,8 @@ class ExactSolver(Solver):
             # float64 is complete with about four times the pivots, and then needs no pass.
             cheap = self.costs.growth(0, 4 * basis.n_pivots) < 1.5 * self.costs.one_pass
             if self.single and basis.mean_unexplained <= basis.floor and cheap:
-                raise NeedsFloat64
+                self.needs_float64 = True
+                break
 
     def _restart(self, n_pivots: int, keep_gap: bool = False) -> Passes[None]:
         """Grow to `n_pivots`, and keep of the added functions only those of the current model."""
@@ -273,41 +324,77 @@ class ExactSolver(Solver):
         """Add the functions A @ K to the basis, and return their coefficients in it."""
         U = self.basis.direction(A)
         if U.any():
-            self.basis.add_functions(U, (yield U))
+            self.basis.add_functions(U, (yield from self._times_kernel(U)))
         return self.basis.project(A)
 
     def dual_point(self) -> Array:
         """Return G / C."""
         return self.basis.rows.joined(blocks.dual_point)
 
-    def _pass(self) -> Passes[float]:
-        """Return the gap outside the basis, and add the functions that would close it."""
-        basis, point, G = self.basis, self.point, self.dual_point()
-        if self.single and point.C**2 * np.einsum("ci,ci->c", G, G).max() > _FLOAT32_NORM**2:
-            raise NeedsFloat64
-        U = basis.direction(point.C * self._unspanned(G))  # smaller than G, so with less rounding
-        outside, values = basis.add_functions(U, (yield U))
+    def _norm(self, G: Array) -> float:
+        """Return the largest norm of a score's dual coefficients, given G / C."""
+        return self.point.C * float(np.sqrt(np.einsum("ci,ci->c", G, G).max()))
+
+    def _times_kernel(self, U: Array) -> Passes[Array]:
+        self.progress.n_products += 1
+        return (yield U)
+
+    def _direction(self, G: Array) -> Array:
+        """Return row coefficients with G's part outside the basis, and less rounding than G."""
+        return self.basis.direction(self.point.C * self._unspanned(G))
+
+    def _pass(self, G: Array) -> Passes[tuple[Array, Growth]]:
+        """Add the functions that would close the gap outside the basis, given G / C."""
+        basis, point, U = self.basis, self.point, self._direction(G)
+        growth = basis.add_functions(U, (yield from self._times_kernel(U)))
         self.n_passes += 1
-        zeros = np.zeros((self.k, values.shape[1]))
+        zeros = np.zeros((self.k, growth.values.shape[1]))
         self.point = point._replace(
-            coef=np.hstack([point.coef, zeros]), pull=np.hstack([point.pull, G @ values])
+            coef=np.hstack([point.coef, zeros]), pull=np.hstack([point.pull, G @ growth.values])
         )
         if not (self._scaling and self._scaling.extend()):
             self._scaling = None
-        return self._outside_gap(outside, U)
+        return U, growth
 
-    def _outside_gap(self, outside: float, U: Array) -> float:
-        """Turn the measured squared norm of U @ K outside the basis into a gap."""
-        basis, point = self.basis, self.point
-        # Rounding alone can give a measurement this large, which then cannot count against tol.
-        # Ridge's tol is close to that, so it gets all that `add_functions` discards as noise.
-        noise = 0 if self.single else basis.noise * (10 if self.loss.quadratic else 2)
-        rounding = noise * basis.scale * float(np.vdot(U, U))
-        if outside > rounding:
-            return outside / 2
-        # But if it is a visible share of the objective, the optimum is out of this precision's
-        # reach, and the gap must say so. A kernel that came rounded is taken as it is.
-        # The measurement is one draw of the error, and `rounding` its ceiling, far above.
-        most = (2e-8 if basis.noise < 1e-12 else 1e-3) * point.objective
-        slight = outside <= most and rounding <= 100 * most
-        return min(outside, self.gap_goal) / 2 if slight else rounding / 2
+    def _unresolved(self, growth: Growth) -> float:
+        """How far the functions that were too faint to add would move a prediction."""
+        return 0.0 if growth.faint is None else self._size_of_move(growth.faint)
+
+    def _size_of_move(self, change: Array) -> float:
+        return float(np.abs(change).max()) / (4 if self.loss.probabilistic else 1)
+
+    def _set_remainder(self, U: Array | None, R: Array | None) -> None:
+        """Make the part of U @ K outside the basis, whose values are R, a part of the model."""
+        self.basis.remainder = U
+        self.basis.rows = self.basis.rows.map(blocks.with_offset, R)
+        self.outside_penalty = 0.0 if U is None or R is None else float(np.vdot(U, R)) / 2
+        self.basis.update_scores(self.loss, self.point.coef)
+        self.point = descent.from_scores(self.basis, self.point.C, self.point.coef)
+
+    def _refine(self, U: Array, R: Array, inside: float) -> Passes[None]:
+        """Finish by iterative refinement, when U @ K outside the basis is too faint to normalise.
+
+        Its norm is then mostly the error of the kernel's values, but its values R are still right
+        for the matrix as it is. The optimum holds that part of the dual point in full, so the model
+        takes it in full. Only the loss's curvature along the change is then left of the outside
+        gap, which is of second order in that error.
+        """
+        basis, old = self.basis, np.zeros(R.shape)
+        # Without refinement the measured norm says nothing, and its ceiling is all that is known.
+        ceiling = 10 * basis.noise * basis.scale * float(np.vdot(U, U))
+        self._set_gap(inside + max(ceiling, abs(float(np.vdot(U, R)))) / 2)
+        worthwhile = self.gap
+        while not self._must_leave:
+            square = basis.rows.sum(blocks.weighted_square, R - old)
+            gap = inside + self.point.C * self.loss.max_curvature * square / 2
+            if not gap < worthwhile:
+                return
+            self._set_remainder(U, R)
+            self.descend(_REDUCTION, self.gap_goal / (10 * self.point.objective + 1e-300))
+            moved = max(self._settle(), self._size_of_move(R - old))
+            self._set_gap(gap)
+            if self._certify(moved) or self.halted:
+                return
+            old, worthwhile, inside = R, 0.8 * gap, self.point.inside_gap
+            U = self._direction(self.dual_point())
+            R = basis.split(U, (yield from self._times_kernel(U)))[1]

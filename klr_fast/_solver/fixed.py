@@ -7,13 +7,15 @@ import numpy as np
 from sklearn.utils.extmath import row_norms
 
 from klr_fast._kernels.base import FLOAT64, Kernel
-from klr_fast._slicing import CHUNK_ENTRIES, spans, take
+from klr_fast._kernels.external import row_positions
+from klr_fast._kernels.indefinite import ShiftedKernel, find_shift
+from klr_fast._slicing import CHUNK_ENTRIES, spans, stack, take
 from klr_fast._solver import block as blocks
 from klr_fast._solver.allowance import Allowance, n_candidates, plan_fixed
 from klr_fast._solver.basis import Basis, GrowingBasis, inverse_transpose
 from klr_fast._solver.block import Block
 from klr_fast._solver.features import Centred, Landmarks
-from klr_fast._solver.problem import Expansion, Observer, Settings, Solution
+from klr_fast._solver.problem import Expansion, Observer, Progress, Result, Route, Settings, stages
 from klr_fast._solver.rows import LocalRows, Rows
 from klr_fast._solver.solver import Solver
 from klr_fast._typing import Array, Matrix
@@ -43,6 +45,9 @@ class FixedBasis:
     #: From coefficients in the basis to a model, and from a model to the nearest coefficients.
     export: Callable[[Array], Expansion]
     project: Callable[[Expansion], Array]
+    route: Route
+    #: What was added to the diagonal of the landmarks' kernel matrix to make it valid.
+    shift: float = 0.0
 
 
 def _pivot(rows: Rows, n: int, kernel: Kernel, count: int, observer: Observer) -> GrowingBasis:
@@ -50,9 +55,43 @@ def _pivot(rows: Rows, n: int, kernel: Kernel, count: int, observer: Observer) -
     while basis.n_pivots < count and not basis.complete:
         basis.add_pivots(count, None)
         observer.on_work("landmarks", basis.n_pivots / count)
-    if not basis.n_pivots:
+    if not (basis.n_pivots or basis.indefinite):
         raise ValueError("The kernel is zero at every landmark, so they span no function.")
     return basis
+
+
+def _contents(block: Block) -> tuple[Matrix, Array, Array]:
+    return block.X, block.weight, np.arange(block.start, block.span.stop)
+
+
+def _choose(
+    pool: Rows, n: int, kernel: Kernel, count: int, seed: int, observer: Observer
+) -> tuple[Matrix, Array, Array, float, float]:
+    """Choose landmarks in the pool, with the kernel's diagonal shifted if it needs that.
+
+    Returns their rows, positions and mixing matrix, the largest K(x, x), and the shift.
+    """
+    basis, shift = _pivot(pool, n, kernel, count, observer), 0.0
+    centres, positions = basis.landmarks, basis.positions
+    if basis.indefinite:
+        parts = list(zip(*pool.each(_contents), strict=True))
+        X, weight, places = stack(parts[0]), np.concatenate(parts[1]), np.concatenate(parts[2])
+        pool = LocalRows.of(row_positions(len(weight)), np.zeros((0, len(weight))), weight, seed)
+        while basis.indefinite:
+            shift = find_shift(kernel, X, shift, basis.noise, seed)
+            del basis
+            shifted = ShiftedKernel(kernel, kernel.points(X), shift)
+            basis = _pivot(pool, len(weight), shifted, count, observer)
+        centres, positions = X[basis.positions], places[basis.positions]
+    return centres, positions, inverse_transpose(basis.factor), basis.scale, shift
+
+
+def _unsampled(block: Block, share: float, positions: Array) -> Array:
+    """Turn positions in this block's subsample into positions among all rows, and others into 0."""
+    own = (positions >= block.start) & (positions < block.span.stop)
+    found = np.zeros_like(positions)
+    found[own] = block.start + blocks.sampled_rows(block, share)[positions[own] - block.start]
+    return found
 
 
 def _with_source(rows: Rows, source: Landmarks | Centred, n_stored: int) -> Rows:
@@ -102,14 +141,12 @@ def landmark_basis(
         pool: Rows = LocalRows.of(landmarks, np.zeros((0, count)), np.ones(count), settings.seed)
     else:
         pool = rows.map(blocks.subsample, n_sampled / n_weighted)
-    chosen = _pivot(pool, n_sampled, kernel, count, observer)
-    centres, positions, mixing = (
-        chosen.landmarks,
-        chosen.positions,
-        inverse_transpose(chosen.factor),
+    centres, positions, mixing, scale, shift = _choose(
+        pool, n_sampled, kernel, count, settings.seed, observer
     )
-    scale = chosen.scale
-    del pool, chosen
+    del pool
+    if not given:
+        positions = rows.sum(_unsampled, n_sampled / n_weighted, positions)
 
     source = Landmarks(kernel, kernel.points(centres))
     n_stored = int(allowance.panel_bytes // (8 * len(mixing)))
@@ -124,7 +161,7 @@ def landmark_basis(
     def export(coef: Array) -> Expansion:
         dual, intercept = basis.to_panels(coef[:, 1:]), coef[:, 0].copy()
         if not given:
-            return Expansion(dual, centres, intercept)
+            return Expansion(dual, centres, intercept, positions)
         every = np.zeros((k, count))
         every[:, positions] = dual
         return Expansion(every, landmarks, intercept)
@@ -133,7 +170,7 @@ def landmark_basis(
         values = kernel.expand(centres, model.centres, model.coef)
         return np.column_stack([model.intercept, values @ mixing])
 
-    return FixedBasis(basis, allowance, export, project)
+    return FixedBasis(basis, allowance, export, project, "landmarks", shift)
 
 
 def _column_sums(block: Block) -> tuple[Array | float, float]:
@@ -176,7 +213,7 @@ def linear_basis(rows: Rows, shape: Shape, is_sparse: bool, settings: Settings) 
         W = model.coef @ model.centres
         return np.column_stack([model.intercept + W @ mean, W])
 
-    return FixedBasis(basis, allowance, export, project)
+    return FixedBasis(basis, allowance, export, project, "features")
 
 
 def _repays_a_sample(fixed: FixedBasis, settings: Settings) -> bool:
@@ -193,7 +230,8 @@ def _solve_sample(fixed: FixedBasis, k: int, C: float, settings: Settings) -> Ar
         whole.rows.map(blocks.strided, _STRIDE), whole.n_rows // _STRIDE, whole.size, whole.mixing
     )
     basis.entry_cost = whole.entry_cost
-    solver = Solver(basis, k, settings, fixed.allowance.max_hessian, Observer(), fixed.export)
+    max_hessian = fixed.allowance.max_hessian
+    solver = Solver(basis, k, settings, max_hessian, Observer(), Progress(), fixed.export)
     solver.move_to(solver.point.coef, C * _STRIDE)
     solver.descend(1e-3)
     return solver.point.coef
@@ -206,17 +244,31 @@ def solve_fixed(
     settings: Settings,
     observer: Observer,
     guess: Expansion | None,
-) -> Iterator[Solution]:
-    """Yield the solution at each C, starting from the one before."""
-    solver = Solver(fixed.basis, k, settings, fixed.allowance.max_hessian, observer, fixed.export)
-    for C in Cs:
+) -> Iterator[Result]:
+    """Yield the result at each C, starting from the one before."""
+    allowance = fixed.allowance
+    solver = Solver(
+        fixed.basis, k, settings, allowance.max_hessian, observer, Progress(), fixed.export
+    )
+    for number, (C, wanted) in enumerate(stages(Cs, settings.loss)):
         start = solver.point.coef
-        if guess is None and Cs[0] == C and _repays_a_sample(fixed, settings):
+        if not number and guess is None and _repays_a_sample(fixed, settings):
             start = _solve_sample(fixed, k, C, settings)
         solver.move_to(start, C)
-        if guess is not None:
+        if not number and guess is not None:
             solver.try_start(fixed.project(guess))
-            guess = None
         solver.converge(polish=solver.is_tiny)
-        point = solver.point
-        yield Solution(fixed.export(point.coef), point.objective, solver.gap, solver.interrupted)
+        if wanted:
+            point = solver.point
+            yield Result(
+                fixed.export(point.coef),
+                point.objective,
+                solver.gap,
+                point.loss,
+                solver.status,
+                solver.progress,
+                fixed.route,
+                allowance.planned_bytes,
+                shift=fixed.shift,
+            )
+            solver.progress = Progress()

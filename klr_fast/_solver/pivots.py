@@ -21,15 +21,6 @@ FEW_ROWS = 320
 # A pivot far smaller than its rivals magnifies their rounding errors. Candidates stay above this
 # share of the largest among all rows, and pivots above this share of the largest candidate.
 _LEAST_SHARE = 1e-4
-# Rounding a valid kernel to float32 leaves negative eigenvalues well below this.
-INDEFINITE = 1e-3
-
-
-def refuse_indefinite() -> ValueError:
-    return ValueError(
-        "The kernel is not symmetric and positive semi-definite on these rows, so the problem has "
-        "no minimum. Use a valid kernel."
-    )
 
 
 class Candidates(NamedTuple):
@@ -50,9 +41,7 @@ class Remainder(NamedTuple):
 
 def with_diagonal(block: Block, kernel: Kernel, dtype: np.dtype) -> Block:
     diagonal = kernel.diagonal(block.X)
-    if np.any(diagonal < 0):
-        raise refuse_indefinite()
-    unexplained = ((diagonal > 0) & (block.weight > 0)).astype(np.float64)
+    unexplained = np.sign(diagonal) * (block.weight > 0)
     panels = (np.zeros((len(diagonal), 0), dtype),)
     return replace(block, panels=panels, diagonal=diagonal, unexplained=unexplained, leverage=1.0)
 
@@ -76,8 +65,22 @@ def propose(
     if len(rows) > count:
         best = np.argpartition(keys, count)[:count]
         rows, keys = rows[best], keys[best]
-    values = block.leading_values(rows, mixing)
-    return Candidates(keys, block.start + rows, block.X[rows], values)
+    return _candidates(block, rows, keys, mixing)
+
+
+def nominate(block: Block, positions: Array, mixing: Array | None) -> Candidates:
+    """Offer the rows at these positions."""
+    rows = _own(block, positions)
+    return _candidates(block, rows, np.zeros(len(rows)), mixing)
+
+
+def _own(block: Block, positions: Array) -> Array:
+    """Return the numbers within the block of the positions that lie in it."""
+    return positions[(positions >= block.start) & (positions < block.span.stop)] - block.start
+
+
+def _candidates(block: Block, rows: Array, keys: Array, mixing: Array | None) -> Candidates:
+    return Candidates(keys, block.start + rows, block.X[rows], block.leading_values(rows, mixing))
 
 
 def best_of(parts: list[Candidates], count: int) -> Candidates:
@@ -115,8 +118,6 @@ def choose(
     noise = 0.0
     if not kernel.trusted:
         noise = max(-np.linalg.eigvalsh(K)[0], np.abs(K - K.T).max())
-        if noise > INDEFINITE:
-            raise refuse_indefinite()
     largest = K.diagonal().max()
     tolerance = max(floor, 10 * noise, 0 if whole else _LEAST_SHARE * largest)
     factor, order, rank, _ = lapack.dpstrf(K.T, tol=tolerance, lower=True, overwrite_a=True)
@@ -130,8 +131,7 @@ def choose(
 def _explain(block: Block, positions: Array, norms: Array, **changes: object) -> Block:
     gain = np.divide(norms, block.diagonal, out=norms, where=block.diagonal > 0)
     unexplained = block.unexplained - gain * (block.weight > 0)
-    own = positions[(positions >= block.start) & (positions < block.span.stop)]
-    unexplained[own - block.start] = 0
+    unexplained[_own(block, positions)] = 0
     # A row's leverage is its share of each batch of functions.
     share = gain * (len(positions) * len(gain) / max(gain.sum(), np.finfo(float).tiny))
     return replace(block, unexplained=unexplained, leverage=block.leverage + share, **changes)  # type: ignore[arg-type]

@@ -2,11 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from klr_fast._losses import Loss
 from klr_fast._solver.descent import Point
 from klr_fast._typing import Array, Matrix
+
+#: How a fit ended: by the stopping rule, at the limit of iterations, at an observer's wish, or
+#: because rounding errors prevented further progress.
+Status = Literal["converged", "max_iter", "stopped", "stalled"]
+Route = Literal["exact", "landmarks", "features", "direct"]
+
+# A loss with a kink is solved from at most this C upwards, a factor of ten at a time.
+_EASY_KINK = 100
 
 
 @dataclass(frozen=True)
@@ -45,24 +55,45 @@ class Expansion:
     coef: Array
     centres: Matrix
     intercept: Array
-    #: The centres' positions among the training rows, if they are known.
+    #: The centres' positions among the training rows, if they are training rows.
     support: Array | None = None
 
 
+@dataclass
+class Progress:
+    """The work done towards one result. It outlives a solver, as when the precision changes."""
+
+    n_iter: int = 0
+    #: Products with the whole kernel matrix.
+    n_products: int = 0
+    #: Why no further step may be taken, once that is so.
+    halt: Literal["max_iter", "stopped"] | None = None
+
+
 @dataclass(frozen=True)
-class Solution:
+class Result:
+    """A model, how good it is, and how it was reached."""
+
     model: Expansion
     objective: float
     gap: float
-    #: Whether an observer ended the fit.
-    interrupted: bool
+    #: The weighted loss, without C.
+    loss: float
+    status: Status
+    progress: Progress
+    route: Route
+    planned_bytes: float
+    precision: str = "float64"
+    #: What was added to the kernel's diagonal to make it positive semi-definite, and whether the
+    #: penalty was lowered by as much, which leaves the solution that of the kernel as given.
+    shift: float = 0.0
+    compensated: bool = False
+    #: The scores of all rows, if the solver has them at hand.
+    scores: Array | None = None
 
 
 class Observer:
     """Hears of a fit's progress. This one does nothing."""
-
-    #: Iterations so far, over all solvers that the fit has used.
-    n_iter = 0
 
     def on_step(self, point: Point, model: Callable[[], Expansion]) -> bool:
         """Hear of an iteration, and return whether to stop. `model` builds the model so far."""
@@ -84,10 +115,19 @@ class Task:
     Cs: Sequence[float]
     settings: Settings
     observer: Observer
-    #: Is given each solution, with the scores of all rows.
-    report: Callable[[Solution, Array], object]
     guess: Expansion | None = None
     #: Whether to give every row its coefficient, even where the landmarks' alone would serve.
     dense: bool = False
     #: The rows' positions in the user's data, if some were left out.
     positions: Array | None = None
+
+
+def stages(Cs: Sequence[float], loss: Loss) -> list[tuple[float, bool]]:
+    """List each C to solve for, with whether its result is wanted or it only leads to the next.
+
+    At a large C each row that crosses the hinge's margin cuts a step short, unless the active rows
+    are known from a smaller C.
+    """
+    n_leading = int(np.ceil(np.log10(Cs[0] / _EASY_KINK))) if loss.kinked else 0
+    leading = [(Cs[0] / 10**step, False) for step in range(n_leading, 0, -1)]
+    return [*leading, *((C, True) for C in Cs)]

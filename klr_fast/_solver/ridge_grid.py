@@ -18,7 +18,7 @@ from klr_fast._solver import pacing, pivots
 from klr_fast._solver.basis import GrowingBasis
 from klr_fast._solver.block import Block
 from klr_fast._solver.exact import Passes
-from klr_fast._solver.problem import Expansion, Settings, Solution
+from klr_fast._solver.problem import Expansion, Progress, Result, Settings
 from klr_fast._solver.rows import LocalRows
 from klr_fast._solver.workspace import Workspace
 from klr_fast._typing import Array
@@ -138,12 +138,12 @@ class RidgeGrid:
         w[:, :size], w[:, size:] = head, 0
         return w, basis.values(w[:, 1:]) + w[:, :1]
 
-    def solve(self, number: int) -> Passes[list[tuple[Solution, Array, int]] | None]:
-        """Return each fold's solution, scores and steps for one penalty, or None if that fails."""
+    def solve(self, number: int) -> Passes[list[Result]]:
+        """Return each fold's result for one penalty, or nothing if that fails."""
         (k, n_folds, n), C, settings = self.targets.shape, self.Cs[number], self.settings
         factors = self._factors(C, self.sizes[number])
         if factors is None:
-            return None
+            return []
         y, h = self.targets.reshape(-1, n), np.tile(C[:, None] * self.weights, (k, 1))
         # The step is h * direction. Leaving h out spares a division by weights that may be zero.
         a, Ka, direction, before = (np.zeros(y.shape) for _ in range(4))
@@ -162,8 +162,8 @@ class RidgeGrid:
             if done.all():
                 coef = (a + self.basis.dual_coef(w[:, 1:])).reshape(k, n_folds, n)
                 intercepts, scores = w[:, 0].reshape(k, -1), scores.reshape(k, n_folds, n)
-                solutions = map(self._solution, coef.swapaxes(0, 1), intercepts.T, dual, gap)
-                return list(zip(solutions, scores.swapaxes(0, 1), n_steps.tolist(), strict=True))
+                parts = coef.swapaxes(0, 1), intercepts.T, scores.swapaxes(0, 1), dual, gap, n_steps
+                return list(map(self._result, range(n_folds), *parts))
             n_steps += ~done
             direction = rest + direction * (product / last)[:, None]
             step = h * direction
@@ -175,11 +175,24 @@ class RidgeGrid:
             length = np.divide(product, curvature, where=going, out=np.zeros(len(y)))[:, None]
             a, Ka, r = a + length * step, Ka + length * K_step, r - length * change
             before, last = scores, np.where(going, product, np.inf)
-        return None
+        return []
 
-    def _solution(self, coef: Array, intercept: Array, dual: float, gap: float) -> Solution:
-        model = Expansion(coef.copy(), self.work.X, intercept.copy(), np.arange(self.work.n))
-        return Solution(model, float(dual + gap), float(gap), False)
+    def _result(
+        self,
+        fold: int,
+        coef: Array,
+        intercept: Array,
+        scores: Array,
+        dual: float,
+        gap: float,
+        n_steps: int,
+    ) -> Result:
+        work, progress = self.work, Progress(int(n_steps), int(n_steps))
+        model = Expansion(coef.copy(), work.X, intercept.copy(), np.arange(work.n))
+        loss = float(np.square(self.targets[:, fold] - scores).sum(axis=0) @ self.weights[fold]) / 2
+        values = float(dual + gap), float(gap), loss
+        planned = work.allowance.planned_bytes
+        return Result(model, *values, "converged", progress, "exact", planned, scores=scores)
 
 
 def _unexplained(block: Block) -> float:

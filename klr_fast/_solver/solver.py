@@ -9,7 +9,7 @@ from klr_fast._solver import descent
 from klr_fast._solver.basis import Basis
 from klr_fast._solver.descent import Point
 from klr_fast._solver.precondition import Preconditioner
-from klr_fast._solver.problem import Expansion, Observer, Settings
+from klr_fast._solver.problem import Expansion, Observer, Progress, Settings, Status
 from klr_fast._typing import Array
 
 # L-BFGS-B steps in a round, after which the preconditioner is made anew.
@@ -35,13 +35,14 @@ class Solver:
         settings: Settings,
         max_hessian: int,
         observer: Observer,
+        progress: Progress,
         export: Callable[[Array], Expansion],
     ) -> None:
         self.basis, self.k, self.settings, self.max_hessian = basis, k, settings, max_hessian
         self.observer, self.export, self.loss = observer, export, settings.loss
         self.point = Point(np.zeros((k, 1 + basis.size)), np.inf, 0, np.zeros(0), 1.0)
         self.gap = np.inf
-        self.interrupted = False
+        self.progress, self.converged = progress, False
         self._scaling: Preconditioner | None = None
         self._spare: Array | None = None
         self._scaled_at = np.inf
@@ -49,7 +50,13 @@ class Solver:
 
     @property
     def halted(self) -> bool:
-        return self.interrupted or self.observer.n_iter >= self.settings.max_iter
+        return self.progress.halt is not None
+
+    @property
+    def status(self) -> Status:
+        if self.converged and self.progress.halt != "stopped":
+            return "converged"
+        return self.progress.halt or "stalled"
 
     @property
     def gap_goal(self) -> float:
@@ -95,7 +102,7 @@ class Solver:
             self.descend(1e-2, min(goal, 1e-23) if polish else goal)
             moved = self._settle()
             self._set_gap(self.point.inside_gap + outside)
-            if self.halted or self._is_done(moved):
+            if self._certify(moved) or self.halted:
                 break
             n_idle = 0 if self._advanced(before, gap) else n_idle + 1
 
@@ -109,11 +116,13 @@ class Solver:
         self.gap = min(gap, self.point.objective)
         self.observer.on_gap(self.point.objective, self.gap)
 
-    def _is_done(self, moved: float) -> bool:
-        """The stopping rule."""
-        moved = moved if self.basis.shows_on_rows else np.inf
+    def _certify(self, moved: float) -> bool:
+        """Apply the stopping rule, and record whether it holds."""
+        # A descent that was cut short moves little, however far it had to go.
+        moved = moved if self.basis.shows_on_rows and not self.halted else np.inf
         settled = self.settings.is_settled(self.gap * self.basis.scale, moved)
-        return bool(self.gap <= self.gap_goal and settled)
+        self.converged = bool(self.gap <= self.gap_goal and settled)
+        return self.converged
 
     def _settle(self) -> float:
         """Finish the intercept, and return how far any prediction moved since the last call."""
@@ -158,9 +167,14 @@ class Solver:
 
         def should_stop(point: Point, estimate: float) -> bool:
             nonlocal excess, n_steps
+            # Only a step beyond the limit halts the fit, so one that needs no more can converge.
+            if self.progress.n_iter >= self.settings.max_iter:
+                self.progress.halt = "max_iter"
+                return True
             self.point, excess, n_steps = point, estimate, n_steps + 1
-            self.observer.n_iter += 1
-            self.interrupted = self.observer.on_step(point, lambda: self.export(point.coef))
+            self.progress.n_iter += 1
+            if self.observer.on_step(point, lambda: self.export(point.coef)):
+                self.progress.halt = "stopped"
             return self.halted or reached() or (n_steps >= 3 and self._is_stale())
 
         while not (self.halted or reached() or n_idle == 2):

@@ -7,7 +7,10 @@ from scipy import sparse
 
 from klr_fast._kernels.base import FLOAT32, FLOAT64, Kernel
 from klr_fast._kernels.compiled import CompiledKernel
+from klr_fast._kernels.external import row_positions
+from klr_fast._kernels.indefinite import ShiftedKernel, find_shift
 from klr_fast._slicing import row_width
+from klr_fast._solver import duration
 from klr_fast._solver.allowance import plan_exact
 from klr_fast._solver.kernel_matrix import KernelMatrix, stored_bytes
 from klr_fast._solver.problem import Expansion
@@ -36,7 +39,10 @@ class Workspace:
     ) -> None:
         self.kernel, self.X, self.n = kernel, X, X.shape[0]
         self.k, self.memory, self.n_tasks, self.varied = k, memory, n_tasks, varied
-        self._ready: tuple[Kernel, np.dtype] | None = None
+        #: What is added to the kernel's diagonal to make it positive semi-definite.
+        self.shift = 0.0
+        self._duration_checked = False
+        self._ready: tuple[Kernel, np.dtype, float] | None = None
         self._distances: KernelMatrix | None = None
 
     @property
@@ -60,7 +66,7 @@ class Workspace:
 
     def use(self, dtype: np.dtype) -> None:
         """Set up for the current kernel, or raise MemoryError if a fit cannot start."""
-        if self._ready and self._ready[0] is self.kernel and self._ready[1] == dtype:
+        if self._ready and self._ready[0] is self.kernel and self._ready[1:] == (dtype, self.shift):
             return
         if self._ready:
             del self.matrix, self.points
@@ -90,12 +96,34 @@ class Workspace:
             self._distances = None
         with np.errstate(over="ignore"):
             self.plain, self.points, self.dtype = plain, kernel.points(X, dtype), dtype
+        if self.shift:
+            self.plain = ShiftedKernel(plain, self.points, self.shift)
+            self.points = row_positions(self.n)
         if share and self._distances is None:
             assert isinstance(plain, CompiledKernel)
             bare = CompiledKernel(plain.spec._replace(formula="identity"))
             self._distances = KernelMatrix(bare, self.points, dtype, one)
-        self.matrix = KernelMatrix(plain, self.points, dtype, n_bytes, self._distances)
-        self._ready = self.kernel, dtype
+        self.matrix = KernelMatrix(self.plain, self.points, dtype, n_bytes, self._distances)
+        self._ready = self.kernel, dtype, self.shift
+
+    def raise_diagonal(self, noise: float, seed: int) -> None:
+        """Shift the diagonal further, since a fit has met this relative error in the kernel."""
+        self.shift = find_shift(self.kernel, self.X, self.shift, noise, seed)
+
+    def foresee_passes(self, seed: int) -> None:
+        """Check the duration before any work, if a sample shows that the fit will need passes."""
+        long = self._seconds() > duration.WARNING_SECONDS and not self._duration_checked
+        if long and not duration.is_smooth(self.kernel, self.X, seed):
+            self.expect_passes()
+
+    def expect_passes(self) -> None:
+        """Warn once if the passes will take long, and refuse them if they would take too long."""
+        if not self._duration_checked:
+            self._duration_checked = True
+            duration.check(self._seconds(), self.n)
+
+    def _seconds(self) -> float:
+        return duration.estimate(self.kernel, self.X, self.k * self.n_tasks, self.memory)
 
     def values(self, model: Expansion, rows: Array) -> Array:
         """Return a model's scores at some training rows, less the intercept, in float64."""
