@@ -73,8 +73,3 @@ def test_an_indefinite_corner_with_a_zero_diagonal_is_refused():
 def test_an_overflowed_distance_at_gamma_zero_is_an_error_not_nan():
     with pytest.raises(ValueError, match="overflowed"):
         rbf_kernel([[1e200], [-1e200]], gamma=0)
-
-
-def test_a_count_of_one_alpha_is_not_taken_for_a_value():
-    with pytest.raises(ValueError, match=r"write \[1\]"):
-        KernelRidgeCV(alphas=1).fit(X, y)

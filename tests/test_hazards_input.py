@@ -328,7 +328,7 @@ def test_bad_labels(name):
 
 @pytest.mark.parametrize("name", ["KernelRidge", "KernelRidgeCV"])
 def test_bad_input_to_ridge(name):
-    assert_refused(name, "small alpha", C=np.inf)
+    assert_refused(name, "alpha", C=1e31)
     assert_refused(name, "string", X, np.array([*"abc"])[y])
     assert_refused(name, "dates", X, y.astype("datetime64[D]"))
 
@@ -344,7 +344,7 @@ def test_bad_input_to_ridge(name):
         *({"coef0": coef0, "kernel": "poly"} for coef0 in (-1, np.nan)),
         *({"kernel_params": given, "kernel": "matern"} for given in ({"mu": 1}, 1.5)),
         *({"tol": tol} for tol in (-1, np.nan, "1e-3")),
-        *({"max_iter": n} for n in (0, -2, 1.5, None)),
+        *({"max_iter": n} for n in (-2, 1.5, None)),
         *({"n_components": n} for n in (0, 0.5, "all", True, X[:, :2])),
         *({"max_memory": size} for size in (0, "lots")),
         *({"random_state": seed} for seed in (-1, "seed")),

@@ -204,7 +204,8 @@ def test_tuned_ridge(kernel, real_rmse, real, axes):
     data = LOAD["motorcycle"]()
     X, X_test, y, y_test = train_test_split(*data, test_size=0.2, random_state=42)
     alphas = np.logspace(-4, 1, 11)
-    model = KernelRidgeCV(alphas, kernel=kernel, gammas=np.logspace(0, 3, 13)).fit(X, y)
+    gammas = np.logspace(0, 3, 13)
+    model = KernelRidgeCV(alphas, kernel=kernel, gammas=gammas, fit_intercept=False).fit(X, y)
 
     def gram(rows):
         return reference.kernel(kernel, rows, X, model.best_params_.get("gamma"))

@@ -143,8 +143,6 @@ class KernelModel(Predictor):
     def _check_params(self) -> None:
         check_real(self.tol, "tol", least=0)
         check_scalar(self.max_iter, "max_iter", numbers.Integral, min_val=-1)
-        if self.max_iter == 0:
-            raise ValueError("max_iter must be positive, or -1 for no limit; got 0.")
         check_scalar(self.verbose, "verbose", (numbers.Integral, np.bool_), min_val=0)
         for name in ("fit_intercept", "warm_start"):
             check_scalar(getattr(self, name), name, (bool, np.bool_))

@@ -37,6 +37,12 @@ def find_classes(table: Table) -> Array:
     return np.unique(np.concatenate(table.each(_labels)))
 
 
+def certain_scores(classes: Array, label: Any) -> Array:
+    """Return the constant scores that leave all other classes no probability."""
+    scores = np.where(classes == label, 0.0, _ABSENT)
+    return np.diff(scores) if len(classes) == 2 else scores
+
+
 def _class_totals(X: Matrix, y: Array, weight: Array, classes: Array) -> Array:
     return np.bincount(np.searchsorted(classes, y), weight, len(classes))
 

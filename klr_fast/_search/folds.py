@@ -11,10 +11,12 @@ from scipy import sparse
 from sklearn.base import is_classifier
 
 from klr_fast._estimators.base import KernelModel
+from klr_fast._estimators.model import Model
 from klr_fast._estimators.needs import least_memory, row_bytes
 from klr_fast._estimators.recipe import Recipe, has_gamma, make_recipe
 from klr_fast._estimators.ridge import C_of
 from klr_fast._estimators.table import LocalTable
+from klr_fast._estimators.targets import certain_scores
 from klr_fast._estimators.training import kernel_and_rows, train, uses_features
 from klr_fast._kernels.named import name_of
 from klr_fast._memory import most_threads, require
@@ -156,15 +158,39 @@ class Folds:
         Cs = [value if self.penalty == "C" else C_of(value) for value in penalties]
         with own_cores(most_threads(template.max_memory, self.table.row_width)):
             recipe = make_recipe(template, gamma, self.table, template._rowwise)
-            if not self._shares(gamma, recipe) or np.isinf(Cs[-1]):
+            one_class = any(self._only_class(rows) is not None for rows, _ in self.splits)
+            if not self._shares(gamma, recipe) or np.isinf(Cs[-1]) or one_class:
                 self._work = None
                 return [self._alone(split, gamma, penalties, Cs) for split in self.splits]
             return self._together(recipe, gamma, penalties, Cs)
+
+    def _only_class(self, rows: Array) -> Any:
+        """Return the class of a training fold's rows if they have but one, and otherwise None."""
+        if not is_classifier(self.template):
+            return None
+        labels = self.table.y[rows[self.table.weight[rows] > 0]]
+        return labels[0] if np.all(labels == labels[0]) else None
+
+    def _constant(self, label: Any, test: Array, n_trials: int) -> list[Trial]:
+        """Score the optimum of a fold with one class: certainty of that class, at any penalty."""
+        estimator, held_out = copy.copy(self.template), self.scorer.hold_out(test)
+        scores = certain_scores(estimator.classes_, label)  # type: ignore[attr-defined]
+        recipe = Recipe("linear", {})
+        weights = np.zeros((len(scores), self.table.n_features))
+        estimator._model = Model(recipe, np.eye(len(scores)), weights, scores, None, weights)
+        X = take_rows(self.given, held_out.rows)
+        estimator._held_out = X, np.repeat(scores[:, None], len(held_out.rows), axis=1)
+        score = self.scorer(estimator, X, held_out)
+        for _ in range(n_trials):
+            self.on_trial()
+        return [Trial(score, 0.0, 0.0, "converged")] * n_trials
 
     def _alone(
         self, split: Split, gamma: Any, penalties: Sequence[float], Cs: list[float]
     ) -> list[Trial]:
         (rows, test), whole = split, self.table
+        if (label := self._only_class(rows)) is not None:
+            return self._constant(label, test, len(Cs))
         weight = whole.weight[rows]
         if is_classifier(self.template):
             # A row without weight keeps a column for each class that the fold lacks.

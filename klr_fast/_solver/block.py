@@ -174,6 +174,12 @@ def values(block: Block, W: Array) -> Array:
     return side_by_side(parts)
 
 
+def largest_values(block: Block) -> Array:
+    """Return the largest magnitude in each column of a block with one panel."""
+    parts = [abs(L).max(axis=0) for _, (L,) in block.pieces()]
+    return np.max([part.toarray().ravel() if sparse.issparse(part) else part for part in parts], 0)
+
+
 def project_own(block: Block, U: Array) -> Array:
     """Return U @ L."""
     parts = (block.primitives.products(L, U[:, rows], None)[0] for rows, L in block.pieces())

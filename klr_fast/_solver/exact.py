@@ -155,7 +155,7 @@ class ExactSolver(Solver):
     def _extend_and_descend(self, polish: bool) -> Passes[None]:
         basis = self.basis
         outsides: list[float] = []
-        n_idle, best_gap, unresolved = 0, np.inf, 0.0
+        n_idle, best_gap, unresolved, faint = 0, np.inf, 0.0, False
         # The gap of a slow fit falls unevenly, so it gets longer to show progress.
         while n_idle < 3 + len(outsides) // 4 and not self._must_leave:
             # Slow passes have more still to move than the last one did.
@@ -169,7 +169,7 @@ class ExactSolver(Solver):
                 bound, stiffness = self._bound()
                 if bound <= 2 * self._negligible() or self.halted:
                     self._set_gap(self.point.inside_gap + bound)
-                    if self.gap > self.gap_goal and self.converged:
+                    if not (self.halted or (self.converged and self.gap <= self.gap_goal)):
                         self.converge(bound, polish)
                     return
                 self.converged = False
@@ -197,8 +197,11 @@ class ExactSolver(Solver):
             U, growth = yield from self._pass(G)
             outsides.append(growth.square_norm / 2)
             unresolved = self._unresolved(growth)
-            too_faint = outsides[-1] > self.gap_goal / 2 or unresolved > self.settings.small_move
-            if growth.faint is not None and not growth.values.size and too_faint:
+            matters = outsides[-1] > self.gap_goal / 2 or unresolved > self.settings.small_move
+            was_faint, faint = faint, matters and not (self.single or growth.values.size)
+            # Refinement needs a dual point that is final within the basis.
+            if faint and (was_faint or inside <= max(self.gap_goal / 2, outsides[-1])):
+                assert growth.faint is not None
                 yield from self._refine(U, growth.faint, inside)
                 return
             self._set_gap(inside + outsides[-1])
@@ -207,7 +210,10 @@ class ExactSolver(Solver):
             self.needs_float64 = self.single and self.gap > _ASTRAY * best_gap
             if self.halted or self._must_leave:
                 return
-            self._descend_after_pass(outsides, stiffness)
+            if faint:
+                self._descend_fully()
+            else:
+                self._descend_after_pass(outsides, stiffness)
             n_idle = 0 if self._advanced(before, best_gap) else n_idle + 1
             best_gap = min(best_gap, self.gap)
             # Beyond this many, added functions cost more in sweeps than they save in passes.
@@ -232,6 +238,9 @@ class ExactSolver(Solver):
         last = expected < 2 * goal < 2 * self.gap
         inside = 0.3 * max(goal, expected) / self.point.objective if last else np.inf
         self.descend(self._reduction(stiffness), inside)
+
+    def _descend_fully(self) -> None:
+        self.descend(_REDUCTION, self.gap_goal / (10 * self.point.objective + 1e-300))
 
     def _bound(self) -> tuple[float, float]:
         """Bound the gap outside the basis without a pass; and sum the curvature out there."""
@@ -390,7 +399,7 @@ class ExactSolver(Solver):
             if not gap < worthwhile:
                 return
             self._set_remainder(U, R)
-            self.descend(_REDUCTION, self.gap_goal / (10 * self.point.objective + 1e-300))
+            self._descend_fully()
             moved = max(self._settle(), self._size_of_move(R - old))
             self._set_gap(gap)
             if self._certify(moved) or self.halted:

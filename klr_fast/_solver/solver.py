@@ -102,9 +102,19 @@ class Solver:
             self.descend(1e-2, min(goal, 1e-23) if polish else goal)
             moved = self._settle()
             self._set_gap(self.point.inside_gap + outside)
-            if self._certify(moved) or self.halted:
-                break
+            if self._certify(moved if self.basis.shows_on_rows else np.inf) or self.halted:
+                return
             n_idle = 0 if self._advanced(before, gap) else n_idle + 1
+        if not self.basis.shows_on_rows:
+            # Beside a column of huge values the gap cannot become small enough to bound the scores.
+            self._certify(max(moved, self._next_move()))
+
+    def _next_move(self) -> float:
+        """Estimate how far a Newton step would move a new row with any values in the data's range."""
+        scaling = self._precondition()
+        step = scaling.step(scaling.gradient(self.point.gradient))[:, 1:]
+        sizes = np.max(list(self.basis.rows.each(blocks.largest_values)), axis=0)
+        return float(np.linalg.norm(step * sizes, axis=1).max())
 
     def _advanced(self, objective: float, gap: float) -> bool:
         """Whether the objective or the gap has fallen from these by more than rounding."""
@@ -119,7 +129,7 @@ class Solver:
     def _certify(self, moved: float) -> bool:
         """Apply the stopping rule, and record whether it holds."""
         # A descent that was cut short moves little, however far it had to go.
-        moved = moved if self.basis.shows_on_rows and not self.halted else np.inf
+        moved = np.inf if self.halted else moved
         settled = self.settings.is_settled(self.gap * self.basis.scale, moved)
         self.converged = bool(self.gap <= self.gap_goal and settled)
         return self.converged
