@@ -8,7 +8,7 @@ from sklearn.datasets import load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC
 
-from klr_fast import KLR, KernelRidge, KernelRidgeCV, KernelSVC, rbf_kernel
+from klr_fast import KLR, KernelRidge, KernelSVC, rbf_kernel
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(120, 3))
@@ -73,3 +73,8 @@ def test_an_indefinite_corner_with_a_zero_diagonal_is_refused():
 def test_an_overflowed_distance_at_gamma_zero_is_an_error_not_nan():
     with pytest.raises(ValueError, match="overflowed"):
         rbf_kernel([[1e200], [-1e200]], gamma=0)
+
+
+def test_a_huge_feature_leaks_no_warning_of_numpys():
+    with pytest.warns(ConvergenceWarning, match="scale the features"):
+        KLR("linear", C=1).fit([[0], [1e100]], [0, 1])

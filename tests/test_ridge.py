@@ -6,8 +6,9 @@ import reference
 from scipy import sparse
 from sklearn import kernel_ridge
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
 
-from klr_fast import KernelRidge
+from klr_fast import KernelRidge, KernelRidgeCV
 
 
 def problem(n=400, d=4):
@@ -119,3 +120,43 @@ def test_constant_targets(value, fit_intercept):
     got = KernelRidge(kernel="rbf", fit_intercept=fit_intercept).fit(X, y).predict(X_new)
     shrunk = kernel_ridge.KernelRidge(kernel="rbf").fit(X, y).predict(X_new)
     np.testing.assert_allclose(got, value if fit_intercept else shrunk, atol=1e-8)
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("n", "d"), [(400, 4), (30, 200), (30, 1200)])
+def test_no_penalty_is_least_squares_of_least_norm(n, d, form, fit_intercept):
+    X, Y, X_new = problem(n, d)
+    X, X_new = (np.column_stack([A * (A > 0.3), 2 * A[:, 0] * (A[:, 0] > 0.3)]) for A in (X, X_new))
+    weight = 1.0 + np.arange(n) % 3
+    ours = KernelRidge(0, fit_intercept=fit_intercept).fit(form(X), Y, weight)
+    x, y = (np.average(A, 0, weight) * fit_intercept for A in (X, Y))
+    root = np.sqrt(weight)[:, None]
+    W = np.linalg.lstsq((X - x) * root, (Y - y) * root, rcond=1e-12)[0]
+    np.testing.assert_allclose(ours.predict(X_new), (X_new - x) @ W + y, atol=1e-7)
+    np.testing.assert_allclose(X.T @ ours.dual_coef_, W, atol=1e-7)
+    squares = (((X - x) @ W + y - Y) ** 2).sum(axis=1) @ weight
+    assert ours.objective_ == pytest.approx(squares / 2, abs=1e-12)
+
+
+@pytest.mark.parametrize(("kernel", "gamma"), [("laplacian", 1), ("rbf", 8)])
+def test_no_penalty_interpolates_as_scikit_learn_does(kernel, gamma):
+    X, Y, X_new = problem()
+    check_against_scikit_learn(X, Y, X_new, kernel=kernel, gamma=gamma, alpha=0)
+    check_against_scikit_learn(X, Y, X_new, kernel=kernel, gamma=gamma, alpha=np.array([1, 0, 2]))
+
+
+def test_no_penalty_on_repeated_rows_landmarks_and_in_a_search():
+    X, Y, X_new = problem(50)
+    y, params = Y[:, 0], {"kernel": "laplacian", "gamma": 1}
+    twice = KernelRidge(0, **params).fit(np.vstack([X, X]), np.append(y, y + 2))
+    np.testing.assert_allclose(twice.predict(X), y + 1, atol=1e-9)
+    few = KernelRidge(0, n_components=X[:9], **params).fit(X, y)
+    K, K_new = (reference.kernel("laplacian", rows, X[:9]) for rows in (X, X_new))
+    np.testing.assert_allclose(
+        few.predict(X_new), K_new @ np.linalg.lstsq(K, y, None)[0], atol=1e-9
+    )
+    search = KernelRidgeCV([0, 1], kernel="laplacian", gammas=[1], fit_intercept=False).fit(X, y)
+    theirs = GridSearchCV(kernel_ridge.KernelRidge(**params), {"alpha": [0, 1]}).fit(X, y)
+    scores = (found.cv_results_["mean_test_score"] for found in (search, theirs))
+    np.testing.assert_allclose(*scores, atol=1e-5)

@@ -63,6 +63,7 @@ NEGATIVE, WORDS = "Negative values", "Regex pattern did not match"
 DIFFERENCES = {
     (SVC, "C"): {
         "test_weight": "Arrays are not almost equal",
+        "test_svm_with_infinite_C": "large finite C",
         "test_negative_weights_svc_leave_two_labels-sample_weight1-SVC": "Not equal to tolerance",
     },
     (SVC, "probability"): {"test_hasattr_predict_proba": "^AssertionError"},
@@ -78,6 +79,10 @@ DIFFERENCES = {
         "test_svc_clone_with_callable_kernel": "shapes .* mismatch",
     },
     (SVC, "n_iter_"): {"test_n_iter_libsvm": "^AssertionError"},
+    (LOGISTIC, "C"): {
+        "test_c_inf_no_warning": "large finite C",
+        "test_logistic_regression_solvers_multiclass_unpenalized": "large finite C",
+    },
     (LOGISTIC, "penalty"): {"test_penalty_none": "argument 'penalty'"},
     (LOGISTIC, "coef_"): {"test_dtype_match": "^AssertionError"},
     (LOGISTIC, "n_iter_"): {"test_n_iter": "no attribute 'shape'"},

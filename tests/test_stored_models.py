@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 import reference
 from numpy.testing import assert_allclose
+from scipy import sparse
 from sklearn.base import clone, is_classifier
 from stored_models import make
+from subjects import build
 
 import klr_fast
 
@@ -81,21 +83,109 @@ def test_a_stored_model_can_be_fitted_again(path):
     assert_allclose(model.fit(X, y).predict(X), clone(model).fit(X, y).predict(X), atol=1e-4)
 
 
+def layout(value):
+    """The keys of a state at every depth, with the types of their values."""
+    if isinstance(value, dict):
+        return {key: layout(item) for key, item in value.items() if key != "cv_results_"}
+    return type(value)
+
+
 def test_what_is_stored_changes_only_with_the_format():
     for model in make.fit_models()[1]:
         (path,) = (path for path in CURRENT if path.stem == type(model).__name__)
-        kinds = [{k: type(v) for k, v in vars(m).items()} for m in (model, load(path)[0])]
-        assert kinds[0] == kinds[1]
+        assert layout(model.__getstate__()) == layout(raw_state(path))
 
 
-@each(CURRENT)
-def test_a_newer_format_is_refused(path, monkeypatch):
-    model, *_ = load(path)
-    state = {**model.__getstate__(), "_format_version": make.format_version() + 1}
-    monkeypatch.setattr(type(model), "__getstate__", lambda self: state)
-    newer = pickle.dumps(model)
+class Raw:
+    """Takes a state in place of an estimator, without reading it."""
+
+    def __setstate__(self, state):
+        self.state = state
+
+
+def raw_state(path):
+    """The outermost estimator's state as it is in the file."""
+    outer = iter([Raw])
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            real = super().find_class(module, name)
+            return next(outer, real) if module == "klr_fast" else real
+
+    with path.open("rb") as file:
+        return Reader(file).load().state
+
+
+def restore(path, state):
+    getattr(klr_fast, path.stem)().__setstate__(state)
+
+
+@each(STORED)
+def test_a_newer_or_missing_version_is_refused_by_name(path):
+    state = raw_state(path)
     with pytest.raises(ValueError, match="Upgrade klr_fast"):
-        pickle.loads(newer)
+        restore(path, state | {"_format_version": make.format_version() + 1})
+    del state["_format_version"]
+    with pytest.raises(ValueError, match="no format version"):
+        restore(path, state)
+
+
+@each([path for path in STORED if "CV" not in path.stem])
+@pytest.mark.parametrize(
+    ("name", "field", "damage"),
+    [
+        ("dual_coef_", "coef", lambda array: array[..., 1:]),
+        ("X_fit_", "centres", lambda array: array[1:]),
+        ("X_fit_", "centres", lambda array: array[:, 1:]),
+        ("intercept_", "intercept", lambda array: np.append(array, 0)),
+        ("_support", "support", lambda array: array[1:]),
+        ("dual_coef_", "coef", None),
+        ("X_fit_", "centres", None),
+    ],
+)
+def test_a_damaged_model_is_refused_by_name(path, name, field, damage):
+    state = raw_state(path)
+    part, key = (state["model"], field) if "model" in state else (state, name)
+    if damage:
+        part[key] = damage(part[key])
+    else:
+        del part[key]
+    with pytest.raises(ValueError, match=r"damaged: .*(has shape|lacks)"):
+        restore(path, state)
+
+
+@each([path for path in STORED if path.stem == "KernelLogisticRegression"])
+@pytest.mark.parametrize("name", ["classes_", "n_features_in_"])
+def test_attributes_must_agree_with_the_model(path, name):
+    state = raw_state(path)
+    part = state.get("fitted", state)
+    part[name] = part[name][1:] if name == "classes_" else 4
+    with pytest.raises(ValueError, match=r"damaged: (classes_|X_fit_) has shape"):
+        restore(path, state)
+
+
+@each([path for path in STORED if path not in CURRENT])
+def test_an_older_model_is_whole_when_stored_again(path):
+    model, X, expected = load(path)
+    again = pickle.loads(pickle.dumps(model))
+    assert_results(again, X, expected)
+    assert set(again.fit_info_.values()) == {None}
+    assert (again.support_ is None) == (again.n_components is not None)
+
+
+@pytest.mark.parametrize("name", ["KernelSVC", "KernelRidgeCV"])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.float64])
+def test_rows_are_stored_once_in_the_narrowest_exact_type(name, form, dtype):
+    values = np.random.default_rng(0).uniform(1, 250 if dtype == np.uint8 else 3e4, (60, 500))
+    X = values.astype(dtype).astype(np.float64)
+    model = build(name).fit(form(X), np.arange(60) % 2)
+    stored = pickle.dumps(model)
+    per_entry = np.dtype(dtype).itemsize + 4 * (form is not np.asarray)
+    assert len(stored) < X.size * per_entry + 10_000
+    loaded = pickle.loads(stored)
+    assert loaded.X_fit_.dtype == np.float64
+    assert not abs(loaded.X_fit_ - model.X_fit_).max()
 
 
 @each(CURRENT)

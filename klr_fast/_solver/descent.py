@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import norm
 from scipy.optimize import OptimizeResult, minimize
 
 from klr_fast._losses import Loss
@@ -98,7 +99,8 @@ def run_round(
 
     def on_step(intermediate_result: OptimizeResult) -> None:
         reached[:] = intermediate_result.x
-        if should_stop(latest, unit**2 * float(slope @ slope) / 2):
+        length = unit * norm(slope, check_finite=False)  # unlike NumPy's, it cannot overflow
+        if should_stop(latest, length * length / 2):
             raise StopIteration
 
     options = {"maxiter": n_steps, "maxcor": min(n_steps, 20), "ftol": 0, "gtol": 0, "maxls": 40}

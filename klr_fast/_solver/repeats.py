@@ -13,7 +13,7 @@ _WORTHWHILE = 0.05
 
 
 def merged_weights(X: Matrix, targets: Array, weight: Array) -> Array:
-    """Move the weight of rows with equal features and targets to the first of them.
+    """Move the weight of rows with equal features and targets to the first that has any.
 
     Returns `weight` itself if there is little to gain.
     """
@@ -35,5 +35,6 @@ def merged_weights(X: Matrix, targets: Array, weight: Array) -> Array:
         column = column[order]
         same[1:] &= column[1:] == column[:-1]
     starts, merged = np.flatnonzero(~same), np.zeros(n)
-    merged[np.minimum.reduceat(order, starts)] = np.add.reduceat(weight[order], starts)
+    firsts = np.minimum.reduceat(order + n * (weight[order] == 0), starts) % n
+    merged[firsts] = np.add.reduceat(weight[order], starts)
     return merged

@@ -110,7 +110,7 @@ class Solver:
             self._certify(max(moved, self._next_move()))
 
     def _next_move(self) -> float:
-        """Estimate how far a Newton step would move a new row with any values in the data's range."""
+        """Estimate how far a Newton step would move a new row within the data's range."""
         scaling = self._precondition()
         step = scaling.step(scaling.gradient(self.point.gradient))[:, 1:]
         sizes = np.max(list(self.basis.rows.each(blocks.largest_values)), axis=0)
