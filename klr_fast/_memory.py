@@ -3,20 +3,37 @@
 import math
 import numbers
 import re
+import threading
 import time
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 from scipy import sparse
 
+from klr_fast._headroom import BLAS_BUFFER, machine_room, map_blas_buffers, mapping_rooms
+from klr_fast._peers import dask_worker, is_in_library, n_pool_processes, n_pool_threads
+from klr_fast._primitives import n_threads
 from klr_fast._slicing import CHUNK_ENTRIES, row_width
 from klr_fast._typing import Matrix
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-# For cgroup versions 2 and 1: the controller, its file with the limit, and the key in memory.stat
-# for what is in use and cannot be reclaimed.
-_CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+# Dask's nanny ends a worker that passes this share of its limit.
+_FATAL_SHARE = 0.95
+# The rest of a hard limit is left for the result, and for gaps between allocations.
+_MOST_OF_ROOM = 0.75
+
+
+class _Claim(NamedTuple):
+    """A default budget, and the most that it and those of later, overlapping fits add up to."""
+
+    n_bytes: float
+    most: float
+
+
+#: The latest default budget of each thread.
+_claims: dict[int, _Claim] = {}
 
 
 def parse_size(size: object) -> float | None:
@@ -38,47 +55,106 @@ def parse_size(size: object) -> float | None:
     return n_bytes
 
 
-@cache
-def _limit_files(root: Path) -> list[tuple[Path, str]]:
-    """Find the limits on this process: a container's, and those of a batch job or its parents."""
-    membership = root / "proc/self/cgroup"
-    found = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controller, group = line.split(":", 2)
-        if controller in _CGROUPS:
-            (name, key), path = _CGROUPS[controller], Path(group.lstrip("/"))
-            files = (root / "sys/fs/cgroup" / controller / p / name for p in (path, *path.parents))
-            found += [(file, key) for file in files if file.exists()]
-    return found
+def _most_mapped_threads(rooms: list[tuple[float, float]]) -> float:
+    """Further threads may map a third of what `ulimit` leaves to each caller."""
+    if not rooms:
+        return math.inf
+    return 1 + min(room / 3 / n_pool_threads() // each for room, each in rooms)
+
+
+def _mappable() -> float:
+    """What `ulimit` leaves for arrays, once threads and BLAS have mapped theirs."""
+    if not map_blas_buffers.cache_info().currsize:
+        if any(room < 2 * BLAS_BUFFER for room, _ in mapping_rooms()):
+            return 0
+        map_blas_buffers()
+    if not (rooms := mapping_rooms()):
+        return math.inf
+    n_callers, n_further = n_pool_threads(), min(n_threads(), _most_mapped_threads(rooms)) - 1
+    left = min(room - n_callers * n_further * each for room, each in rooms)
+    return max(0, left - (n_callers - 1) * BLAS_BUFFER)
+
+
+def _worker_room(worker: Any) -> float:
+    """What a Dask worker can add before it is ended."""
+    if not (worker and (limit := worker.memory_manager.memory_limit)):
+        return math.inf
+    return max(0, _FATAL_SHARE * limit - psutil.Process().memory_info().rss)
+
+
+def _process_room() -> float:
+    """What this process can add before a limit of its own stops it."""
+    return min(_mappable(), _worker_room(dask_worker()))
 
 
 def free_memory(root: Path = Path("/")) -> float:
-    """Bytes that the machine, or the container, can still give."""
-    free = psutil.virtual_memory().available
-    for file, key in _limit_files(root):
-        limit, stat = file.read_text().strip(), file.with_name("memory.stat")
-        if limit.isdigit():
-            lines = stat.read_text().splitlines() if stat.exists() else ()
-            free = min(free, int(limit) - int(dict(map(str.split, lines)).get(key, 0)))
-    return free
+    """Bytes that this process can still get."""
+    return min(machine_room(root), _process_room())
 
 
 @lru_cache(maxsize=1)
 def _lately_free(moment: int) -> float:
     """Asking takes a tenth of a tiny fit's time, so fits in quick succession share an answer."""
-    return free_memory()
+    return machine_room()
+
+
+def process_share() -> float:
+    """The free memory that falls to this process, if those of its pool all take as much."""
+    return _lately_free(int(time.monotonic() * 20)) / n_pool_processes()
+
+
+def _other_claims() -> list[_Claim]:
+    """List the budgets of the fits that other threads are running."""
+    claims = []
+    for ident in _claims.copy().keys() - {threading.get_ident()}:
+        if not is_in_library(ident):
+            _claims.pop(ident, None)
+        elif claim := _claims.get(ident):
+            claims.append(claim)
+    return claims
+
+
+def _usual_budget() -> float:
+    """What all fits of this process may take: half of what is free leaves room for other work.
+
+    No other process draws on what `ulimit` leaves, so more of that can be used.
+    """
+    return min(process_share() / 2, _worker_room(dask_worker()) / 2, _MOST_OF_ROOM * _mappable())
 
 
 def budget(max_memory: object) -> float:
-    """The limit in bytes. By default half of what is free, which leaves room for other work."""
-    return parse_size(max_memory) or _lately_free(int(time.monotonic() * 20)) / 2
+    """The limit in bytes for a fit that is about to start. Parallel fits divide the default."""
+    if limit := parse_size(max_memory):
+        # More than the process can get would only end in a crash.
+        return min(limit, _MOST_OF_ROOM * _process_room())
+    whole, others = _usual_budget(), _other_claims()
+    share = whole / max(n_pool_threads(), 1 + len(others))
+    if others:
+        # Earlier fits took more, and may not have allocated it yet. Most never will, so a late
+        # one still gets a quarter of its share.
+        unclaimed = max(claim.most for claim in others) - sum(claim.n_bytes for claim in others)
+        share = max(share / 4, min(share, unclaimed))
+    _claims[threading.get_ident()] = _Claim(share, whole / _MOST_OF_ROOM)
+    return share
+
+
+def worker_budget(max_memory: object, least: float) -> float:
+    """The limit for work that needs `least`, and was planned before its worker was known.
+
+    A Dask worker has a limit of its own, and under `ulimit` a pool's threads have used up room.
+    """
+    if not (dask_worker() or (mapping_rooms() and n_pool_threads() > 1)):
+        return math.inf
+    require(least, _process_room())
+    return max(least, budget(max_memory) if max_memory else _usual_budget() / n_pool_threads())
 
 
 def require(needed: float, limit: float, advice: str = "") -> None:
     if needed > limit:
         raise MemoryError(
             f"This needs at least {math.ceil(needed / 1e6)} MB, but max_memory allows "
-            f"{limit / 1e6:.4g} MB (by default, half of the free memory). Raise it{advice}."
+            f"{limit / 1e6:.4g} MB (by default, half of the free memory, divided among parallel "
+            f"fits; never more than ulimit or a Dask worker leaves). Raise it{advice}."
         )
 
 
@@ -93,7 +169,8 @@ def most_threads(max_memory: object, width: float) -> float:
     `scratch_bytes` covers the tiles of two, and those of the others stay within 3% of the limit,
     which the estimates have to spare. A thread has a megabyte, and packs up to 1,024 features.
     """
-    return 2 + 0.03 * (parse_size(max_memory) or math.inf) / (1e6 + 5e3 * min(width, 1024))
+    most = 2 + 0.03 * (parse_size(max_memory) or math.inf) / (1e6 + 5e3 * min(width, 1024))
+    return min(most, _most_mapped_threads(mapping_rooms()))
 
 
 def prediction_bytes(X: Matrix, n_centres: int) -> float:

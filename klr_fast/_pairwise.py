@@ -13,7 +13,7 @@ from klr_fast._checks import check_rows, refuse_masked, result_dtype
 from klr_fast._kernels import named
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
 from klr_fast._kernels.compiled import CompiledKernel
-from klr_fast._memory import free_memory
+from klr_fast._memory import free_memory, most_threads
 from klr_fast._slicing import spans, take
 from klr_fast._typing import Array, Matrix
 
@@ -116,7 +116,7 @@ def pairwise_kernels(
         params = {key: params[key] for key in named.PARAMETERS[name] if key in params}
     X, Y = _check_pair(X, Y)
     kernel, working = _build(name, params, X, Y)
-    with primitives.own_cores(), np.errstate(over="ignore"):
+    with primitives.own_cores(most_threads(None, 0)), np.errstate(over="ignore"):
         return _gram(kernel, X, Y, working)
 
 
@@ -190,7 +190,7 @@ def kernel_matmul(
     else:
         built, working = _build(name, params, X, Y)
     dtype = result_dtype(X, Y, V)
-    with primitives.own_cores(), np.errstate(over="ignore", invalid="ignore"):
+    with primitives.own_cores(most_threads(None, 0)), np.errstate(over="ignore", invalid="ignore"):
         values = built.expand(X, Y, V.reshape(len(V), -1).T, np.promote_types(working, dtype))
         result = check_finite(np.ascontiguousarray(values.T, dtype))
     return result[:, 0] if V.ndim == 1 else result

@@ -29,7 +29,7 @@ _SHARED = {
         many, chosen by pivoted Cholesky, or these.
     max_memory : int or str, default=None
         Bytes, or text such as "2GB", that fit and predict may allocate beyond their input and
-        result. None is half of what the machine or container has free.
+        result. None is half of the free memory, divided among parallel fits.
     tol : float, default=<tol>
         The largest duality gap to accept, as a share of the objective.
     max_iter : int, default=<max_iter>

@@ -19,7 +19,7 @@ from klr_fast._estimators.table import LocalTable
 from klr_fast._estimators.targets import Targets
 from klr_fast._estimators.training import kernel_and_rows, train, uses_features
 from klr_fast._kernels.named import name_of
-from klr_fast._memory import most_threads, require
+from klr_fast._memory import most_threads, require, worker_budget
 from klr_fast._primitives import own_cores
 from klr_fast._slicing import spans
 from klr_fast._solver.allowance import least_exact
@@ -176,6 +176,8 @@ class Folds:
     def evaluate(self, gamma: Any, penalties: Sequence[float]) -> list[list[Trial]]:
         """Return each fold's trials along `penalties`, which run from strong to weak."""
         template, self.clock = self.template, time.perf_counter()
+        memory = min(self.settings.memory, worker_budget(template.max_memory, self.least))
+        self.settings = replace(self.settings, memory=memory)
         Cs = [value if self.penalty == "C" else 1 / value for value in penalties]
         with own_cores(most_threads(template.max_memory, self.table.row_width)):
             recipe = make_recipe(template, gamma, self.table, template._rowwise)
