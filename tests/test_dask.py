@@ -1,7 +1,13 @@
 """Dask arrays, and searches through joblib, on a real cluster of two processes on loopback."""
 
 import os
+import pickle
+import re
+import sys
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -11,11 +17,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
 
-from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelSVC
+from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelSVC, _memory
+from klr_fast._solver.block import new_block
+from klr_fast._solver.features import Centred
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
+
+from klr_fast._estimators import dask_cluster, dask_data, dask_shard  # noqa: E402
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(600, 3)), RNG.normal(size=(40, 3))
@@ -229,3 +239,122 @@ def test_bad_input_is_named():
         model.fit(X, BINARY).predict(lazy(X[:, :2]))
     with pytest.raises(TypeError, match="in memory"):
         KernelLogisticRegressionCV(n_components=5).fit(lazy(X), BINARY)
+
+
+@pytest.mark.parametrize("name", ["y", "weight"])
+def test_a_mask_in_memory_reaches_the_check_of_its_chunk(name):
+    given = {"y": SIGNAL, "weight": WEIGHT}
+    given[name] = np.ma.masked_array(given[name], np.arange(600) == 300)
+    table = dask_data.DaskTable(lazy(X), **given, check=lambda *part: part)
+    counts = table.each(lambda X, y, weight: np.ma.count_masked(y) + np.ma.count_masked(weight))
+    assert counts == [0, 0, 1]
+
+
+@pytest.mark.parametrize("how", ["default", "name", "client"])
+def test_the_budget_is_the_clusters_however_it_is_chosen(cluster, how):
+    with distributed.Client(cluster, set_as_default=how != "client") as client:
+        client.wait_for_workers(2)
+        chosen = {"name": {"scheduler": "distributed"}, "client": {"scheduler": client}}
+        with dask.config.set(chosen.get(how, {})):
+            table = KLR(n_components=5)._read(lazy(X), BINARY, None)
+        assert len(client.futures_of(table.parts)) == 3
+    assert table.memory(None) == pytest.approx(2e9 / 3)
+    assert table.memory("100MB") == 100e6
+    assert 2e9 / 3 < table.memory("50GB") < 1.6e9
+
+
+def test_a_fit_inside_a_worker_has_that_workers_share(client):
+    def budgets():
+        worker, seen = distributed.get_worker(), [_memory.budget(None), _memory.budget("50GB")]
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(_memory.budget, None).result())
+        worker.state.nthreads = 4
+        try:
+            return [*seen, _memory.budget(None), _memory.worker_budget(None, 1e6)]
+        finally:
+            worker.state.nthreads = 1
+
+    alone, asked, nested, one_of_four, sent = client.submit(budgets).result()
+    assert 250e6 < alone < 500e6
+    assert alone < asked < 800e6
+    assert [nested, 4 * one_of_four, 4 * sent] == pytest.approx([alone] * 3, rel=0.05)
+
+
+@pytest.mark.parametrize("sizes", [[85_000], [100_000, 1, 19_999], [5000] * 30])
+@pytest.mark.parametrize("limits", [[800] * 4, [500, 800, 4000]])
+def test_rows_are_placed_in_proportion_to_memory(sizes, limits):
+    workers = [dask_cluster.Worker(str(i), 1, 1e6 * size, 0) for i, size in enumerate(limits)]
+    pieces = [s.stop - s.start for cuts in dask_cluster.cut(sizes, workers) for s in cuts]
+    homes = dask_cluster.assign(pieces, [workers[0]] * len(pieces), workers)
+    assert sum(pieces) == sum(sizes)
+    for worker in workers:
+        n_rows = sum(n for n, home in zip(pieces, homes, strict=True) if home == worker)
+        fair = sum(sizes) * worker.portion / sum(other.portion for other in workers)
+        assert 0.5 * fair < n_rows < 1.25 * fair
+
+
+def test_a_shard_travels_without_the_panels_that_can_be_recomputed():
+    block = new_block(0, X, SIGNAL[None], WEIGHT, 0)
+    stored = replace(block, source=Centred(np.zeros(3)), panels=(X,))
+    shard = dask_shard.Shard([stored, replace(block, panels=(X,))])
+    first, second = pickle.loads(pickle.dumps(shard)).blocks
+    assert first.panels is None
+    assert_array_equal(second.panels[0], X)
+
+
+def test_a_huge_chunk_is_predicted_in_pieces(monkeypatch):
+    monkeypatch.setattr(dask_data, "_CHUNK_BYTES", 2400)
+    model = KLR().fit(X, TEXT)
+    for rows in (lazy(X), da.from_array(X, (600, 1)), lazy(X, 600).map_blocks(sparse.coo_matrix)):
+        probabilities = model.predict_proba(rows)
+        assert max(probabilities.chunks[0]) == 100
+        assert_allclose(probabilities.compute(), model.predict_proba(X), atol=1e-12)
+        assert_array_equal(model.predict(rows).compute(), model.predict(X))
+
+
+@pytest.fixture(scope="module")
+def uneven_cluster():
+    common = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    workers = {
+        limit: {
+            "cls": distributed.Nanny,
+            "options": {"nthreads": 1, "memory_limit": limit, **common},
+        }
+        for limit in ("450MB", "650MB")
+    }
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": "10s"}),
+        distributed.SpecCluster(workers, {"cls": distributed.Scheduler, "options": common}) as made,
+    ):
+        yield made
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limits assume the size of an idle worker")
+def test_one_chunk_is_fitted_within_each_workers_limit(uneven_cluster):
+    """The basis would take 480 MB, for which neither worker has room. Nor have both together."""
+
+    def use(dask_worker):
+        peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]
+        held = sum(dask_shard._held[dask_worker.address].values())
+        return 1024 * int(peak) / dask_worker.memory_manager.memory_limit, held
+
+    def watch(model):
+        if model.n_iter_ == 1:
+            during.update(client.run(use))
+
+    rows, during = np.random.default_rng(0).normal(size=(150_000, 6)), {}
+    y = np.sin(rows[:, 0]) + rows[:, 1]
+    model = KernelRidge(10, kernel="rbf", n_components=400, max_memory="20GB")
+    with distributed.Client(uneven_cluster) as client:
+        client.wait_for_workers(2)
+        before = set(client.nthreads())
+        fitted = clone(model).fit(lazy(rows, -1), y, callback=watch)
+        after = client.run(use)
+        with pytest.raises(MemoryError, match="Dask worker"):
+            clone(model).set_params(n_components=6000).fit(lazy(rows, -1), y)
+    assert set(after) == before
+    assert all(share < 0.8 for share, _ in after.values())
+    assert min(held for _, held in during.values()) > 20e6
+    model.set_params(max_memory="200MB").fit(rows, y)
+    assert_allclose(fitted.X_fit_, model.X_fit_)
+    assert_allclose(fitted.predict(rows[:100]), model.predict(rows[:100]), atol=1e-4)

@@ -1,59 +1,39 @@
 """Dask arrays as training data and as rows to predict. Only summaries leave the workers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
 
+from klr_fast._estimators.dask_cluster import (
+    Worker,
+    able_to_hold,
+    assign,
+    cut,
+    find_client,
+    find_workers,
+    on,
+    persist,
+)
+from klr_fast._estimators.dask_rows import DaskRows, tasks
+from klr_fast._estimators.dask_shard import Shard
 from klr_fast._estimators.table import Encoder, Table
-from klr_fast._memory import budget
-from klr_fast._primitives import own_cores
-from klr_fast._solver.block import Block, new_block
-from klr_fast._solver.rows import Rows, add_up
+from klr_fast._memory import parse_size
+from klr_fast._slicing import spans, take
+from klr_fast._solver.block import new_block
+from klr_fast._solver.rows import BLOCK_ROWS, Rows
 from klr_fast._typing import Array, Matrix
 
 Part = tuple[Matrix, Array, Array]
-# Results that one task adds up, so that no process receives those of all blocks.
-_FAN_IN = 8
-
-
-def _call(function: Callable[[Any], Any], item: Any) -> Any:
-    with own_cores():
-        return function(item)
-
-
-def _with_args(function: Callable[..., Any], args: tuple[Any, ...], item: Any) -> Any:
-    return function(item, *args)
-
-
-def _tasks(items: Sequence[Any], function: Callable[..., Any], *args: Any) -> list[Any]:
-    # As one node of the graph, the arguments are sent once, and outlive the worker that has them.
-    shared = dask.delayed(partial(_with_args, function, args), traverse=False)
-    return [dask.delayed(_call)(shared, item) for item in items]
-
-
-class DaskRows(Rows):
-    """Blocks held by Dask's scheduler, which remakes those of a worker that dies."""
-
-    def __init__(self, blocks: Sequence[Any]) -> None:
-        self.blocks = dask.persist(*blocks)
-
-    def map(self, function: Callable[..., Block], *args: Any) -> Rows:
-        return DaskRows(_tasks(self.blocks, function, *args))
-
-    def each(self, function: Callable[..., Any], *args: Any) -> Iterator[Any]:
-        return iter(dask.compute(*_tasks(self.blocks, function, *args)))
-
-    def sum(self, function: Callable[..., Any], *args: Any) -> Any:
-        sums = _tasks(self.blocks, function, *args)
-        while len(sums) > _FAN_IN:
-            sums = [
-                dask.delayed(add_up)(sums[i : i + _FAN_IN]) for i in range(0, len(sums), _FAN_IN)
-            ]
-        return add_up(dask.compute(*sums))
+# The largest chunk to make, when joining columns or predicting. Small workers can hold several.
+_CHUNK_BYTES = 2**26
 
 
 def _as_array(X: Any, name: str) -> da.Array:
@@ -62,13 +42,22 @@ def _as_array(X: Any, name: str) -> da.Array:
     return X
 
 
+def _lengths(n: int, step: float) -> list[int]:
+    return [rows.stop - rows.start for rows in spans(n, step)] or [0]
+
+
 def whole_rows(X: Any) -> da.Array:
     """Return X in chunks of whole rows."""
     if _as_array(X, "X").ndim != 2:
         raise ValueError(f"X must have two dimensions; got shape {X.shape}.")
     if np.isnan(X.shape[1]):
         X = X.copy().compute_chunk_sizes()
-    return X.rechunk({1: -1})
+    if X.numblocks[1] == 1 or np.isnan(X.shape[0]):
+        return X.rechunk({1: -1})
+    # Joining columns must not make a chunk far larger than those that were given.
+    entries = max(_CHUNK_BYTES / X.dtype.itemsize, max(X.chunks[0]) * max(X.chunks[1]))
+    step = entries / max(1, X.shape[1])
+    return X.rechunk((tuple(size for n in X.chunks[0] for size in _lengths(n, step)), -1))
 
 
 def _with_sizes(X: da.Array) -> da.Array:
@@ -79,11 +68,14 @@ def _cut_like(X: da.Array, values: Any, name: str) -> list[Any]:
     if values is None or np.isscalar(values):
         return [values] * X.numblocks[0]
     lazy = dask.is_dask_collection(values)
-    values = _with_sizes(_as_array(values, name)) if lazy else np.asarray(values)
+    if lazy:
+        values = _with_sizes(_as_array(values, name))
+    elif not np.ma.isMaskedArray(values):  # a mask must reach the check of each chunk
+        values = np.asarray(values)
     if len(values) != len(X):
         raise ValueError(f"{name} has {len(values)} rows, but X has {len(X)}.")
     chunks = (X.chunks[0], *values.shape[1:])
-    values = values.rechunk(chunks) if lazy else da.from_array(values, chunks)
+    values = values.rechunk(chunks) if lazy else da.from_array(values, chunks, asarray=False)
     return list(values.to_delayed().ravel())
 
 
@@ -95,8 +87,30 @@ def _target_shape(X: Matrix, y: Array, weight: Array) -> tuple[int, ...]:
     return y.shape[1:]
 
 
-def _block(encode: Encoder, seed: int, start: int, part: Part) -> Block:
-    return new_block(start, part[0], *encode(*part[1:]), seed)
+@dataclass(frozen=True)
+class _View:
+    """Some rows of a part. Dask does not look inside, so it does not count them a second time."""
+
+    part: Part
+
+
+def _view(part: Part, rows: slice) -> _View:
+    X, y, weight = part
+    return _View((take(X, rows), y[rows], weight[rows]))
+
+
+def _opened(view: _View) -> Part:
+    return view.part
+
+
+def _shard(encode: Encoder, seed: int, start: int, part: Part) -> Shard:
+    X, y, weight = part
+    return Shard(
+        [
+            new_block(start + rows.start, take(X, rows), *encode(y[rows], weight[rows]), seed)
+            for rows in spans(len(weight), BLOCK_ROWS)
+        ]
+    )
 
 
 class DaskTable(Table):
@@ -108,48 +122,89 @@ class DaskTable(Table):
             raise ValueError(f"Fitting needs rows, features and y; X has shape {X.shape}.")
         self.n_rows, self.n_features = X.shape
         self.row_width = self.n_features
-        sizes = X.chunks[0]
+        self.client = find_client(X)
+        self.workers = find_workers(self.client)
         chunks = zip(
             X.to_delayed().ravel(),
             _cut_like(X, y, "y"),
             _cut_like(X, weight, "sample_weight"),
             strict=True,
         )
-        parts = [dask.delayed(check)(*chunk) for chunk in chunks]
-        self.parts = dask.persist(*(part for part, n in zip(parts, sizes, strict=True) if n))
-        self.starts = [int(end - n) for end, n in zip(np.cumsum(sizes), sizes, strict=True) if n]
+        parts = [dask.delayed(check)(*c) for c, n in zip(chunks, X.chunks[0], strict=True) if n]
+        self.sizes = [n for n in X.chunks[0] if n]
+        self.homes: list[Worker | None] = [None] * len(parts)
+        able = able_to_hold(max(self.sizes) * X.shape[1] * X.dtype.itemsize, self.workers)
+        self.parts = persist(self.client, parts, () if able == self.workers else able)
         self.target_shape = self.each(_target_shape)[0]
+        # A cluster that scales with its load may have had no worker until now.
+        self.workers = self.workers or find_workers(self.client)
+        if self.workers:
+            self._place()
+
+    def _place(self) -> None:
+        """Cut the parts, and move pieces until each worker has rows in proportion to its memory."""
+        known = {worker.address: worker for worker in self.workers}
+        where = self.client.who_has(self.client.futures_of(self.parts))
+        pieces = []
+        for part, cuts in zip(self.parts, cut(self.sizes, self.workers), strict=True):
+            addresses = where.get(part.key, ())
+            holder = next((known[address] for address in addresses if address in known), None)
+            for rows in cuts:
+                # Cutting where the part is held sends each piece alone, and never the whole part.
+                with on(*addresses):
+                    view = dask.delayed(_view)(part, rows)
+                pieces.append((view, rows.stop - rows.start, holder))
+        views, self.sizes, holders = map(list, zip(*pieces, strict=True))
+        self.homes = list(assign(self.sizes, holders, self.workers))
+        self.parts = persist(self.client, tasks(views, self.homes, _opened))
 
     def each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
-        return list(dask.compute(*_tasks(self.parts, _spread, function, *args)))
+        return list(dask.compute(*tasks(self.parts, self.homes, _spread, function, *args)))
 
     def rows(self, encode: Encoder, seed: int) -> Rows:
-        make = dask.delayed(partial(_block, encode, seed))
-        return DaskRows([make(*pair) for pair in zip(self.starts, self.parts, strict=True)])
+        make, shards = dask.delayed(partial(_shard, encode, seed)), []
+        starts = accumulate(self.sizes[:-1], initial=0)
+        for start, part, home in zip(starts, self.parts, self.homes, strict=True):
+            with on(home):
+                shards.append(make(start, part))
+        shards = list(persist(self.client, shards))
+        return DaskRows(self.client, self.workers, shards, self.sizes, self.homes)
 
     def memory(self, max_memory: object) -> float:
-        """By default a third of the workers' memory: they start to spill at 60%."""
-        if max_memory is not None or dask.config.get("scheduler", None) != "dask.distributed":
-            return budget(max_memory)
-        from distributed import default_client  # Dask's own threads work without it
-
-        limits = default_client().run(_memory_limit).values()
-        return sum(limits) / 3 if all(limits) else budget(None)
-
-
-def _memory_limit(dask_worker: Any) -> int | None:
-    return dask_worker.memory_manager.memory_limit
+        """By default a third of the workers' memory, and never more than they have room for."""
+        if not self.workers:
+            return super().memory(max_memory)
+        if limit := parse_size(max_memory):
+            return min(limit, sum(worker.room for worker in self.workers))
+        return sum(min(max(w.portion, w.limit / 10), 0.75 * w.room) for w in self.workers)
 
 
 def _apply(function: Callable[[Any], Array], empty: Array, X: Matrix) -> Array:
     return function(X) if X.shape[0] else empty
 
 
+def _apply_to(apply: Callable[[Any], Array], rows: slice, X: Matrix) -> Array:
+    return apply(X[rows] if isinstance(X, np.ndarray) else X.tocsr()[rows])
+
+
 def map_rows(function: Callable[[Any], Array], X: da.Array, sample: Array) -> da.Array:
     """Apply `function` lazily to each chunk of rows. `sample` is its result for one row."""
-    return X.map_blocks(
-        partial(_apply, function, sample[:0]),
-        chunks=(X.chunks[0], *sample.shape[1:]),
-        drop_axis=1 if sample.ndim == 1 else None,
-        meta=sample[:0],
-    )
+    apply, step = partial(_apply, function, sample[:0]), _CHUNK_BYTES / max(1, sample.nbytes)
+    if np.isnan(X.shape[0]) or max(X.chunks[0]) <= step:
+        return X.map_blocks(
+            apply,
+            chunks=(X.chunks[0], *sample.shape[1:]),
+            drop_axis=1 if sample.ndim == 1 else None,
+            meta=sample[:0],
+        )
+    # A result can be far larger than its rows. Rechunking those would copy them, so each task
+    # takes a view.
+    name = f"predict-{tokenize(X, apply)}"
+    cuts = [(i, s) for i, n in enumerate(X.chunks[0]) for s in spans(n, step) or [slice(0, 0)]]
+    layer: dict[Any, Any] = {
+        (name, number, 0)[: 1 + sample.ndim]: (partial(_apply_to, apply, rows), (X.name, i, 0))
+        for number, (i, rows) in enumerate(cuts)
+    }
+    chunks = (tuple(rows.stop - rows.start for _, rows in cuts), *((n,) for n in sample.shape[1:]))
+    graph = HighLevelGraph.from_collections(name, layer, [X])  # type: ignore[list-item]
+    return da.Array(graph, name, chunks, meta=sample[:0])

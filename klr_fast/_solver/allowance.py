@@ -23,6 +23,8 @@ class Allowance:
     max_pivots: int
     max_added: int
     max_hessian: int
+    #: The most that the plan expects to allocate. A small problem leaves most of the limit unused.
+    planned_bytes: float = 0
 
 
 def _row_bytes(k: int) -> int:
@@ -77,13 +79,22 @@ def plan_exact(
     # The bases come first, but rarely need more than 2,000 functions.
     for_bases = min(spare, max(spare - matrix_bytes, 0.3 * spare, n_fits * 8 * n * 2000))
     each, least_pivots = for_bases / n_fits, min(n, _LEAST_PIVOTS)
+    max_pivots = least_pivots + _largest_pivots(k, row_bytes, 0.15 * each, least_pivots)
+    # A function has its values and its atom, and merging panels copies one of them.
+    max_added = 4 * k + 4 + int(0.15 * each // (24 * n))
+    max_hessian = _hessian_size(k, 0.15 * each + 1e6)
+    # However much is allowed, n rows span at most n functions.
+    n_pivots, n_added = min(n, max_pivots), min(n, max_added)
+    basis = (
+        min(0.5 * each, 8 * n * n_pivots)
+        + _pivot_bytes(k, row_bytes, n_pivots)
+        - _pivot_bytes(k, row_bytes, least_pivots)
+        + 24 * n * n_added
+        + 4 * 8 * k * min(max_hessian, 1 + n) ** 2
+    )
+    planned = least + min(spare - for_bases, matrix_bytes) + n_fits * min(each, basis)
     return Allowance(
-        panel_bytes=0.5 * each,
-        matrix_bytes=spare - for_bases,
-        max_pivots=least_pivots + _largest_pivots(k, row_bytes, 0.15 * each, least_pivots),
-        # A function has its values and its atom, and merging panels copies one of them.
-        max_added=4 * k + 4 + int(0.15 * each // (24 * n)),
-        max_hessian=_hessian_size(k, 0.15 * each + 1e6),
+        0.5 * each, spare - for_bases, max_pivots, max_added, max_hessian, min(limit, planned)
     )
 
 
@@ -109,19 +120,42 @@ def least_fixed(n: int, k: int, width: int, setup_bytes: float) -> float:
     return setup_bytes + scratch + n * _row_bytes(k) * 0.6 + width * k * _COEFFICIENT_BYTES
 
 
+def choosing_bytes(n: int, k: int, count: int, given: bool, row_bytes: float) -> float:
+    """The memory to orthonormalise `count` landmarks, given or chosen among n rows."""
+    selecting = selection_bytes(count if given else n_candidates(n, count), count, row_bytes)
+    return 8 * n * (k + 2) + scratch_bytes(n * count) + selecting
+
+
 def least_landmarks(n: int, k: int, count: int, given: bool, row_bytes: float) -> float:
     """The memory to orthonormalise `count` landmarks, given or chosen, and then to fit."""
-    choosing = selection_bytes(count if given else n_candidates(n, count), count, row_bytes)
     fitting = least_fixed(n, k, count, count * (16 * count + 2 * row_bytes))
-    return max(8 * n * (k + 2) + scratch_bytes(n * count) + choosing, fitting)
+    return max(choosing_bytes(n, k, count, given, row_bytes), fitting)
 
 
-def plan_fixed(limit: float, n: int, k: int, width: int, setup_bytes: float = 0) -> Allowance:
-    """Divide `limit` for a fixed basis of `width` functions that takes `setup_bytes` to hold."""
+def task_bytes(n: int, count: int, row_bytes: float) -> float:
+    """What any process needs to work on some of n rows with `count` landmarks, however few."""
+    return _scratch(n, count, 2 * _gathered(n, count)) + count * (16 * count + 2 * row_bytes)
+
+
+def plan_fixed(
+    limit: float,
+    n: int,
+    k: int,
+    width: int,
+    setup_bytes: float = 0,
+    earlier_bytes: float = 0,
+    largest_sum: float = math.inf,
+) -> Allowance:
+    """Divide `limit` for a fixed basis of `width` functions that takes `setup_bytes` to hold.
+
+    Making the basis takes `earlier_bytes`, and a sum of Hessians may take `largest_sum`.
+    """
     least = least_fixed(n, k, width, setup_bytes)
     require(least, limit)
     spare = limit - least
-    for_hessians = min(0.5 * spare, 4 * 8 * k * (width + 2) ** 2)
-    return Allowance(
-        0.85 * (spare - for_hessians), 0, width, 0, _hessian_size(k, for_hessians + 1e6)
-    )
+    for_hessians = min(0.5 * spare, 4 * 8 * k * (width + 2) ** 2, 4 * largest_sum)
+    panel_bytes = 0.85 * (spare - for_hessians)
+    # Merging repeated rows takes about as much as the rest of a row's state.
+    stored = min(panel_bytes, n * (8 * width + 0.4 * _row_bytes(k)))
+    planned = min(limit, max(earlier_bytes, least + for_hessians + stored))
+    return Allowance(panel_bytes, 0, width, 0, _hessian_size(k, for_hessians + 1e6), planned)

@@ -9,7 +9,13 @@ from sklearn.utils.extmath import row_norms
 from klr_fast._kernels.base import FLOAT64, Kernel
 from klr_fast._slicing import CHUNK_ENTRIES, spans, take
 from klr_fast._solver import block as blocks
-from klr_fast._solver.allowance import Allowance, n_candidates, plan_fixed
+from klr_fast._solver.allowance import (
+    Allowance,
+    choosing_bytes,
+    n_candidates,
+    plan_fixed,
+    task_bytes,
+)
 from klr_fast._solver.basis import Basis, GrowingBasis, inverse_transpose
 from klr_fast._solver.block import Block
 from klr_fast._solver.features import Centred, Landmarks
@@ -55,13 +61,6 @@ def _pivot(rows: Rows, n: int, kernel: Kernel, count: int, observer: Observer) -
     return basis
 
 
-def _with_source(rows: Rows, source: Landmarks | Centred, n_stored: int) -> Rows:
-    """Store the basis for up to `n_stored` rows, scattered, as neighbours share a worker."""
-    starts, lengths = np.random.default_rng(0).permutation(list(rows.each(blocks.extent))).T
-    stored = set(starts[np.cumsum(lengths) <= n_stored].tolist())
-    return rows.map(blocks.with_source, source, stored)
-
-
 def _column_sketch(block: Block) -> Array:
     """Return S @ L for random signs S, which come from the low bits of the rows' lottery."""
     bits = (block.lottery * 2**52).astype(np.int64) >> np.arange(_N_SKETCHES)[:, None] & 1
@@ -97,7 +96,10 @@ def landmark_basis(
     count = min(landmarks, n_weighted) if isinstance(landmarks, int) else landmarks.shape[0]
     n_sampled = count if given else n_candidates(n_weighted, count)
     row_bytes, n, k = 12 * shape.row_width, shape.n_rows, shape.n_scores
-    allowance = plan_fixed(settings.memory, n, k, count, count * (16 * count + 2 * row_bytes))
+    rows = rows.with_room(task_bytes(n, count, row_bytes))
+    setup_bytes = count * (16 * count + 2 * row_bytes)
+    choosing = choosing_bytes(n, k, count, given, row_bytes)
+    allowance = plan_fixed(settings.memory, n, k, count, setup_bytes, choosing, rows.largest_sum())
     if given:
         pool: Rows = LocalRows.of(landmarks, np.zeros((0, count)), np.ones(count), settings.seed)
     else:
@@ -116,7 +118,7 @@ def landmark_basis(
     if allowance.panel_bytes >= n * (8 * len(mixing) + row_bytes + 8 * (k + 2)):  # with copies
         rows = rows.map(blocks.without_repeats)
         n = sum(length for _, length in rows.each(blocks.extent))
-    basis = Basis(_with_source(rows, source, n_stored), n, len(mixing), mixing)
+    basis = Basis(rows.with_source(source, n_stored), n, len(mixing), mixing)
     basis.scale = scale
     _estimate_leverage(basis, settings.seed)
     basis.entry_cost += kernel.cost(centres) * max(0, 1 - n_stored / n)
@@ -159,7 +161,7 @@ def linear_basis(rows: Rows, shape: Shape, is_sparse: bool, settings: Settings) 
             sums, total = rows.sum(_column_sums)
             mean = sums / total
         n_stored = 0 if is_sparse else int(allowance.panel_bytes // (8 * d))
-        rows = _with_source(rows, Centred(mean), n_stored)
+        rows = rows.with_source(Centred(mean), n_stored)
     basis = Basis(rows, n, d)
     basis.shows_on_rows = not wide and d < n / 2
     basis.scale = np.inf if basis.shows_on_rows else max(rows.each(_largest_square_norm))

@@ -1,11 +1,15 @@
 """The solver's only way to the training rows: map a function over blocks, and add the results."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from klr_fast._slicing import side_by_side, spans, take
-from klr_fast._solver.block import Block, new_block
+from klr_fast._solver.block import Block, extent, new_block, with_source
+from klr_fast._solver.features import Centred, Landmarks
 from klr_fast._typing import Array, Matrix
 
 
@@ -39,6 +43,20 @@ class Rows(ABC):
     def joined(self, function: Callable[..., Array], *args: Any) -> Array:
         """Return function(block, *args), which has a column for each row, for all rows."""
         return side_by_side(list(self.each(function, *args)))
+
+    def with_room(self, task_bytes: float) -> "Rows":
+        """Return the same blocks, held only by processes that have `task_bytes` to work in."""
+        return self
+
+    def largest_sum(self) -> float:
+        """The bytes that a result of `sum` may take, if the budget is not the only limit."""
+        return math.inf
+
+    def with_source(self, source: Landmarks | Centred, n_stored: int) -> "Rows":
+        """Take the basis from `source`, and store it for up to `n_stored` rows."""
+        starts, lengths = np.random.default_rng(0).permutation(list(self.each(extent))).T
+        stored = set(starts[np.cumsum(lengths) <= n_stored].tolist())
+        return self.map(with_source, source, stored)
 
 
 #: Rows in a local block, which bounds the duration of a call and the size of its temporaries.
