@@ -3,7 +3,9 @@
 import re
 import subprocess
 import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import joblib
@@ -12,9 +14,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.base import clone, is_classifier
+from sklearn.model_selection import GridSearchCV
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV, KernelSVC, _memory
 from klr_fast._primitives import threads
+from klr_fast._solver import allowance, workspace
 from klr_fast._solver.kernel_matrix import KernelMatrix
 
 
@@ -282,6 +286,38 @@ def test_a_bad_size_is_refused(size):
             {"memory/memory.limit_in_bytes": "900", "memory/memory.stat": "total_rss 100"},
             800,
         ),
+        ("0::/", {"memory.max": "max", "memory.high": "600", "memory.stat": "anon 100"}, 500),
+        ("0::/a/b", {"a/memory.high": "700", "a/b/memory.max": "900"}, 700),
+        ("0::/", {"memory.high": "600", "memory.stat": "anon 650"}, 0),
+        ("0::/", {"memory.max": "1000", "memory.stat": "anon 100\nfile 700\nshmem 400"}, 500),
+        ("0::/", {"memory.max": "1000", "memory.stat": "kernel 300\nslab_reclaimable 200"}, 900),
+        ("0::/", {"memory.max": "1000", "memory.stat": "pagetables 30\nsock 20"}, 950),
+        ("0::/", {"memory.max": "1000", "memory.current": "250"}, 750),
+        (
+            "0::/",
+            {
+                "memory.max": "1000",
+                "memory.current": "450",
+                "memory.stat": "anon 400\nunevictable 400",
+            },
+            550,
+        ),
+        (
+            "4:cpuset,memory:/",
+            {
+                "memory/memory.limit_in_bytes": "900",
+                "memory/memory.stat": "rss 1\ntotal_rss 100\ntotal_shmem 300\ntotal_unevictable 50",
+            },
+            450,
+        ),
+        (
+            "4:memory:/",
+            {
+                "memory/memory.limit_in_bytes": "9223372036854771712",
+                "memory/memory.stat": "hierarchical_memory_limit 700\ntotal_rss 100",
+            },
+            600,
+        ),
     ],
 )
 def test_the_limit_of_a_container_or_a_job_counts(tmp_path, monkeypatch, groups, files, free):
@@ -298,3 +334,115 @@ def test_the_default_is_half_of_the_free_memory(monkeypatch):
     X = dense(5000, 3)
     with pytest.raises(MemoryError, match="allows 10 MB"):
         KLR().fit(X, targets(X, 2))
+
+
+ULIMIT = """
+import resource, sys, numpy as np, psutil
+from klr_fast import KLR, KernelRidge, KernelRidgeCV, KernelSVC, rbf_kernel
+
+X = np.random.default_rng(0).normal(size=(100_000, 60))
+y = X[:, 0] * X[:, 1] + X[:, 2] > 0
+KLR().fit(X[:50], y[:50])  # what this learns about the free memory must not hide the limit
+used = getattr(psutil.Process().memory_info(), sys.argv[2])
+resource.setrlimit(getattr(resource, sys.argv[1]), (used + 220_000_000, resource.RLIM_INFINITY))
+# Each would take more than the limit leaves, if it stored all that it can use.
+for model, n in [
+    (KLR(C=0.03), 11_000),
+    (KernelSVC(C=0.01, max_memory="8GB"), 11_000),
+    (KernelRidge(1e3, kernel="rbf", n_components=300), 100_000),
+    (KernelRidgeCV([1e3], gammas=[0.01], cv=2), 8000),
+][int(sys.argv[3]) :: 2]:
+    print(len(model.fit(X[:n], y[:n]).predict(X[:1000])))
+try:
+    rbf_kernel(X[:6000])
+except MemoryError as error:
+    print("kernel_matmul" in str(error))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
+@pytest.mark.parametrize("arguments", ["RLIMIT_AS vms 0", "RLIMIT_DATA data 1"])
+def test_fits_keep_within_ulimit(monkeypatch, arguments):
+    monkeypatch.setenv("OMP_NUM_THREADS", "32")  # their stacks alone would pass the limit
+    command = [sys.executable, "-c", ULIMIT, *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.stdout.split() == ["1000", "1000", "True"], result.stderr
+
+
+@pytest.mark.parametrize("backend", ["loky", "multiprocessing", "threading"])
+def test_the_workers_of_a_grid_search_divide_the_default(backend):
+    X = dense(60, 2)
+    grid = GridSearchCV(KLR(), {"C": [1, 2]}, scoring=share_of_free, cv=2, n_jobs=2, refit=False)
+    with joblib.parallel_config(backend=backend):
+        shares = grid.fit(X, targets(X, 2)).cv_results_["mean_test_score"]
+    assert_allclose(shares, 1 / 4, rtol=0.1)
+
+
+def share_of_free(model, X, y):
+    return _memory.budget(None) / _memory.free_memory()
+
+
+@pytest.fixture
+def limits(monkeypatch):
+    """The limits that exact fits plan with, on a machine that has 1,200 MB free."""
+    seen = []
+
+    def watched(limit, *args):
+        seen.append(limit)
+        return allowance.plan_exact(limit, *args)
+
+    monkeypatch.setattr("klr_fast._memory.machine_room", lambda: 1200e6)
+    monkeypatch.setattr(workspace, "plan_exact", watched)
+    _memory._lately_free.cache_clear()
+    return seen
+
+
+def test_a_pool_of_threads_divides_the_default(limits):
+    X, start = dense(60, 2), threading.Barrier(3)
+
+    def fit(_):
+        start.wait(60)
+        KLR().fit(X, targets(X, 2))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(fit, range(3)))
+    assert limits == [200e6] * 3
+
+
+def test_a_fit_that_starts_during_another_takes_what_that_left(limits):
+    X = dense(60, 2)
+    y = targets(X, 2)
+
+    def overlap(model):
+        if model.n_iter_ == 1:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(KLR().fit, X, y).result()
+
+    KLR().fit(X, y, callback=overlap)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(KLR().fit, X, y).result()
+    assert limits == pytest.approx([600e6, 200e6, 600e6])
+
+
+def test_a_search_divides_its_budget_only_once(limits):
+    X = dense(60, 2)
+    with joblib.parallel_config(backend="threading"):
+        search([0.1, 0.3], n_jobs=2).fit(X, targets(X, 2))
+    assert limits == pytest.approx([300e6, 300e6, 600e6], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["tiny", "exact", "exact, five classes", "landmarks, many", "linear"]
+)
+def test_the_planned_bytes_cover_the_fit_and_follow_its_size(monkeypatch, name):
+    plans, make = [], allowance.Allowance
+    monkeypatch.setattr(allowance, "Allowance", lambda *a: plans.append(make(*a)) or plans[-1])
+    model, rows, n_classes = CASES[name]
+    X = rows()
+    peak = traced(limited(model, "10GB").fit, X, targets(X, n_classes))[1]
+    assert peak <= max(plan.planned_bytes for plan in plans) < (10e6 if name == "tiny" else 1e9)
+
+
+def test_the_planned_bytes_never_pass_the_limit():
+    assert 0.9e9 < allowance.plan_exact(1e9, 100_000, 1, 400, 0, 2e10, 1).planned_bytes <= 1e9
+    assert 0.8e9 < allowance.plan_fixed(1e9, 10**6, 1, 1000).planned_bytes <= 1e9
