@@ -32,9 +32,11 @@ _USUAL_STACK = 2**23
 
 
 @cache
-def _limited_groups(root: Path) -> list[Path]:
+def _limited_groups(root: Path) -> list[tuple[Path, list[Path]]]:
+    """List the groups that can have a limit, each with the files that would state it."""
     folders = _cgroups.folders("memory", root)
-    return [f for f in folders if any(os.path.exists(f / name) for name in _LIMIT_FILES)]
+    groups = ((f, [f / name for name in _LIMIT_FILES if os.path.exists(f / name)]) for f in folders)
+    return [(folder, files) for folder, files in groups if files]
 
 
 def _number(text: str) -> float:
@@ -52,24 +54,30 @@ def _held(stat: dict[str, float]) -> float:
     return kernel + sum(stat.get(key, 0) for key in _HELD)
 
 
-def _group_room(folder: Path) -> float:
-    limit = min(_number(_cgroups.read(folder / name)) for name in _LIMIT_FILES)
+def _group_room(folder: Path, files: list[Path], is_top: bool) -> float:
+    limit = min(_number(_cgroups.read(file)) for file in files)
+    if limit == math.inf and not (is_top and files[0].name == "memory.limit_in_bytes"):
+        return limit
     lines = _cgroups.read(folder / "memory.stat").splitlines()
-    stat = {key: _number(value) for key, _, value in (line.partition(" ") for line in lines)}
+    stat = {key: value for key, _, value in (line.partition(" ") for line in lines)}
     # Version 1 also tells the limits of parents that a container cannot see.
-    limit = min(limit, stat.get("hierarchical_memory_limit", math.inf))
+    limit = min(limit, _number(stat.get("hierarchical_memory_limit", "")))
     if limit == math.inf:
         return limit
     names = ("memory.current", "memory.usage_in_bytes")
     usage = min(_number(_cgroups.read(folder / name)) for name in names)
+    if not stat and usage < math.inf:
+        return max(0, limit - usage)
+    held = _held({key: int(value) for key, value in stat.items() if value.isdigit()})
     # Locked pages are listed twice, so the sum can exceed the whole usage.
-    held = min(_held(stat), usage) if stat or usage == math.inf else usage
-    return max(0, limit - held)
+    return max(0, limit - min(held, usage))
 
 
 def machine_room(root: Path = Path("/")) -> float:
     """What the machine has free, within the limits of a container or a batch job."""
-    return min([psutil.virtual_memory().available, *map(_group_room, _limited_groups(root))])
+    groups = _limited_groups(root)
+    rooms = (_group_room(*group, is_top=group is groups[-1]) for group in groups)
+    return min([psutil.virtual_memory().available, *rooms])
 
 
 def _soft_limit(kind: int) -> float:

@@ -126,7 +126,8 @@ def budget(max_memory: object) -> float:
     """The limit in bytes for a fit that is about to start. Parallel fits divide the default."""
     if limit := parse_size(max_memory):
         # More than the process can get would only end in a crash.
-        return min(limit, _MOST_OF_ROOM * _process_room())
+        most = _MOST_OF_ROOM * _process_room()
+        return limit if limit <= most else most / n_pool_threads()
     whole, others = _usual_budget(), _other_claims()
     share = whole / max(n_pool_threads(), 1 + len(others))
     if others:

@@ -85,8 +85,9 @@ class DaskRows(Rows):
         return replace(self, workers=workers, homes=homes, task_bytes=task_bytes)
 
     def largest_sum(self) -> float:
-        """A task holds its sum, a term and the new sum, and another task may be adding others."""
-        sizes = (worker.portion / (_FAN_IN + 3 * worker.n_threads) for worker in self.workers)
+        """A task holds its sum, a term and the new sum, and another task may be adding others
+        while as many wait."""
+        sizes = (worker.portion / (2 * _FAN_IN + 3 * worker.n_threads) for worker in self.workers)
         return min(sizes, default=super().largest_sum())
 
     def with_source(self, source: Landmarks | Centred, n_stored: int) -> Rows:
