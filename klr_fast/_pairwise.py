@@ -25,7 +25,7 @@ from klr_fast._kernels import named
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
 from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._kernels.external import ObjectKernel, row_positions
-from klr_fast._memory import free_memory
+from klr_fast._memory import free_memory, most_threads
 from klr_fast._slicing import count_rows, spans, take
 from klr_fast._typing import Array, Matrix
 from klr_fast._user_code import UserErrors
@@ -169,7 +169,7 @@ def pairwise_kernels(
     if filter_params:
         params = {key: params[key] for key in named.PARAMETERS[name] if key in params}
     kernel, X, Y, working = _named(name, params, X, Y)
-    with primitives.own_cores(), np.errstate(over="ignore"):
+    with primitives.own_cores(most_threads(None, 0)), np.errstate(over="ignore"):
         return _gram(kernel, X, Y, working)
 
 
@@ -243,7 +243,11 @@ def kernel_matmul(
     if len(V) != Y.shape[0]:
         raise ValueError(f"V has {len(V)} rows, but Y has {Y.shape[0]}.")
     dtype = result_dtype(X, Y, V)
-    with UserErrors(), primitives.own_cores(), np.errstate(over="ignore", invalid="ignore"):
+    with (
+        UserErrors(),
+        primitives.own_cores(most_threads(None, 0)),
+        np.errstate(over="ignore", invalid="ignore"),
+    ):
         values = built.expand(X, Y, V.reshape(len(V), -1).T, np.promote_types(working, dtype))
         result = check_finite(np.ascontiguousarray(values.T, dtype))
     return result[:, 0] if V.ndim == 1 else result
