@@ -176,7 +176,7 @@ class Folds:
     def _constant(self, label: Any, test: Array, n_trials: int) -> list[Trial]:
         """Score the optimum of a fold with one class: certainty of that class, at any penalty."""
         estimator, held_out = copy.copy(self.template), self.scorer.hold_out(test)
-        scores = certain_scores(estimator.classes_, label)  # type: ignore[attr-defined]
+        scores = certain_scores(estimator.classes_, label)
         recipe = Recipe("linear", {})
         weights = np.zeros((len(scores), self.table.n_features))
         estimator._model = Model(recipe, np.eye(len(scores)), weights, scores, None, weights)
