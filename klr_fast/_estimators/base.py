@@ -13,12 +13,12 @@ from scipy import sparse
 from sklearn.utils import check_random_state, check_scalar
 
 from klr_fast._checks import check_function_rows, check_real, check_rows, is_dask, order_by_name
+from klr_fast._estimators.kernel_choice import KernelChoice, choose_kernel
 from klr_fast._estimators.model import Model
 from klr_fast._estimators.monitor import Monitor
 from klr_fast._estimators.needs import least_memory
 from klr_fast._estimators.predictor import Predictor
 from klr_fast._estimators.reading import read_table
-from klr_fast._estimators.recipe import Recipe, build_kernel, make_recipe
 from klr_fast._estimators.reporting import fit_info, warn_of
 from klr_fast._estimators.stored import FIT_INFO
 from klr_fast._estimators.table import Table
@@ -27,26 +27,12 @@ from klr_fast._estimators.training import train
 from klr_fast._losses import Loss
 from klr_fast._memory import most_threads, parse_size, require
 from klr_fast._primitives import own_cores
-from klr_fast._slicing import take_rows
 from klr_fast._solver.problem import Expansion, Result, Settings
 from klr_fast._typing import Matrix
 from klr_fast._user_code import UserErrors, call_user
 
 #: Each solved problem's targets, with its model in the user's units.
 Parts = list[tuple[Targets, Expansion]]
-
-
-def held_centres(recipe: Recipe, table: Table, centres: Matrix) -> Any:
-    """Convert the solver's centres to the form in which a model holds them."""
-    if recipe.objects:
-        return take_rows(table.objects, centres[:, 0])
-    if recipe.kernel == "precomputed":
-        return centres
-    if callable(recipe.kernel):
-        return build_kernel(recipe).points(centres)
-    if sparse.issparse(centres):
-        return centres.astype(np.float64, copy=False)
-    return np.ascontiguousarray(centres, np.float64)
 
 
 def _entries(X: Any) -> Any:
@@ -81,7 +67,7 @@ class KernelModel(Predictor):
         """Return the `_metrics` on held-out rows."""
         raise NotImplementedError
 
-    def _assemble(self, recipe: Recipe, parts: Parts, table: Table) -> Model:
+    def _assemble(self, choice: KernelChoice, parts: Parts, table: Table) -> Model:
         """Make one model of the problems' solutions. It may share memory with the table."""
         raise NotImplementedError
 
@@ -154,16 +140,16 @@ class KernelModel(Predictor):
             check_scalar(self.random_state, "random_state", numbers.Integral, min_val=0)
         parse_size(self.max_memory)
 
-    def _landmarks(self, recipe: Recipe, table: Table) -> int | Matrix | None:
+    def _landmarks(self, choice: KernelChoice, table: Table) -> int | Matrix | None:
         given = self.n_components
         if given is None or np.isscalar(given):
             return None if given is None else int(given)  # type: ignore[arg-type]
-        if recipe.kernel == "precomputed" or recipe.objects:
+        if choice.kernel.pairwise or choice.objects:
             raise ValueError(
                 "With a precomputed kernel, or rows that are no table of numbers, n_components "
                 "must be a number."
             )
-        check = check_function_rows if callable(recipe.kernel) else check_rows
+        check = check_function_rows if callable(choice.source) else check_rows
         landmarks = check(given, "n_components")
         if landmarks.shape[1] != table.n_features:
             raise ValueError(
@@ -181,13 +167,13 @@ class KernelModel(Predictor):
         return Settings(loss, bool(self.fit_intercept), self.tol, max_iter, int(seed), memory)
 
     def _guess(
-        self, earlier: "KernelModel", recipe: Recipe, table: Table, targets: Targets
+        self, earlier: "KernelModel", choice: KernelChoice, table: Table, targets: Targets
     ) -> Expansion | None:
         """Convert an earlier fit to a start for this one, if it can serve."""
         if not (self.warm_start and earlier.__sklearn_is_fitted__()):
             return None
         model, widths = earlier._model, {vars(e).get("n_features_in_") for e in (self, earlier)}
-        same = model.recipe.kernel == recipe.kernel and model.recipe.objects == recipe.objects
+        same = model.choice.source == choice.source and model.choice.objects == choice.objects
         start = model.as_start(table.n_rows) if same and len(widths) == 1 else None
         guess = start and targets.encode_guess(start)
         return guess and replace(guess, intercept=guess.intercept * self.fit_intercept)
@@ -200,8 +186,8 @@ class KernelModel(Predictor):
         callback: Callable[[Any], Any] | None,
     ) -> None:
         problems = self._problems(table)
-        recipe = make_recipe(self, self.gamma, table, self._rowwise)
-        landmarks = self._landmarks(recipe, table)
+        choice = choose_kernel(self, self.gamma, table, self._rowwise)
+        landmarks = self._landmarks(choice, table)
         if len(problems) > 1 and (held_out or callback):
             raise ValueError("X_val and callback need the same alpha for all targets.")
         sets = ("train", "val") if held_out else ("train",)
@@ -209,29 +195,31 @@ class KernelModel(Predictor):
         settings = self._settings(problems[0][1], table)
         k = max(targets.n_scores for targets, _, _ in problems)
         advice = ", or set n_components" if landmarks is None else ""
-        require(least_memory(table, k, recipe, landmarks), settings.memory, advice)
+        require(least_memory(table, k, choice.kernel, landmarks), settings.memory, advice)
         solved = []
         with Monitor(columns, self.tol, bool(self.verbose)) as monitor:
             for targets, _, C in problems:
                 monitor.total_weight, monitor.unit = table.n_rows, targets.scale**2
                 if held_out or callback:
                     monitor.inspect = partial(
-                        self._inspect, recipe, table, targets, monitor, held_out, callback
+                        self._inspect, choice, table, targets, monitor, held_out, callback
                     )
-                guess = self._guess(earlier, recipe, table, targets)
-                (result,) = train(table, targets, recipe, landmarks, [C], settings, monitor, guess)
+                guess = self._guess(earlier, choice, table, targets)
+                (result,) = train(
+                    table, targets, choice.kernel, landmarks, [C], settings, monitor, guess
+                )
                 monitor.finish(result)
                 solved.append((targets, replace(result, scores=None)))
         warn_of([result for _, result in solved], self.tol, self.max_iter, self._advice)
-        self._take_results(recipe, solved, table)
+        self._take_results(choice, solved, table)
         self._model, self.history_ = self._detached(self._model, table), monitor.history()
 
     def _take_results(
-        self, recipe: Recipe, solved: list[tuple[Targets, Result]], table: Table
+        self, choice: KernelChoice, solved: list[tuple[Targets, Result]], table: Table
     ) -> None:
         """Set the model, and the attributes that describe its fit."""
         parts = [(targets, targets.decode(result.model)) for targets, result in solved]
-        self._model = self._assemble(recipe, parts, table)
+        self._model = self._assemble(choice, parts, table)
         self.objective_ = sum(result.objective * targets.scale**2 for targets, result in solved)
         self.dual_gap_ = sum(result.gap * targets.scale**2 for targets, result in solved)
         self.n_iter_ = max(result.progress.n_iter for _, result in solved)
@@ -239,7 +227,7 @@ class KernelModel(Predictor):
 
     def _inspect(
         self,
-        recipe: Recipe,
+        choice: KernelChoice,
         table: Table,
         targets: Targets,
         monitor: Monitor,
@@ -249,7 +237,7 @@ class KernelModel(Predictor):
     ) -> bool:
         """Score the model so far, and show it to the callback."""
         so_far = copy.copy(self)
-        model = self._assemble(recipe, [(targets, targets.decode(expansion))], table)
+        model = self._assemble(choice, [(targets, targets.decode(expansion))], table)
         so_far._model = self._detached(model, table)
         if held_out:
             scores = so_far._evaluate(*held_out)
@@ -264,7 +252,7 @@ class KernelModel(Predictor):
     def _detached(self, model: Model, table: Table) -> Model:
         """Copy the centres if need be, so that changing the input later cannot change the model."""
         inputs = getattr(table, "X", None), self.n_components
-        if model.recipe.objects or any(
+        if model.choice.objects or any(
             np.may_share_memory(_entries(model.centres), _entries(given)) for given in inputs
         ):
             return replace(model, centres=copy.deepcopy(model.centres))

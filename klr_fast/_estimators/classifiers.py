@@ -11,10 +11,10 @@ from sklearn.utils import column_or_1d
 from klr_fast import _losses as losses
 from klr_fast import _primitives as primitives
 from klr_fast._checks import check_real, refuse_masked
-from klr_fast._estimators.base import KernelModel, Parts, held_centres
+from klr_fast._estimators.base import KernelModel, Parts
 from klr_fast._estimators.docs import with_shared_docs
+from klr_fast._estimators.kernel_choice import KernelChoice
 from klr_fast._estimators.model import Model
-from klr_fast._estimators.recipe import Recipe
 from klr_fast._estimators.table import Table
 from klr_fast._estimators.targets import ClassTargets, Targets, find_classes
 from klr_fast._losses import Loss
@@ -72,12 +72,12 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         self.class_weight_ = targets.class_weight
         return [(targets, self._losses[targets.n_scores > 1], C)]
 
-    def _assemble(self, recipe: Recipe, parts: Parts, table: Table) -> Model:
+    def _assemble(self, choice: KernelChoice, parts: Parts, table: Table) -> Model:
         ((_, part),) = parts
-        centres = held_centres(recipe, table, part.centres)
+        centres = choice.kernel.hold(part.centres, table.objects)
         support = np.zeros(0, np.intp) if part.support is None else part.support
-        weights = part.coef @ centres if recipe.kernel == "linear" else None
-        return Model(recipe, part.coef, centres, part.intercept, support, weights)
+        weights = part.coef @ centres if choice.kernel.linear else None
+        return Model(choice, part.coef, centres, part.intercept, support, weights)
 
     @property
     def dual_coef_(self) -> Array:

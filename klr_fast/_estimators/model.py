@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from klr_fast._estimators.recipe import Recipe, build_kernel
-from klr_fast._kernels.base import Kernel, check_finite
-from klr_fast._kernels.external import FunctionKernel, ObjectKernel, row_positions
-from klr_fast._slicing import count_rows, take_rows
+from klr_fast._estimators.kernel_choice import KernelChoice
+from klr_fast._kernels.base import check_finite
+from klr_fast._slicing import take_rows
 from klr_fast._solver.problem import Expansion
 from klr_fast._typing import Array
 
@@ -18,7 +17,7 @@ from klr_fast._typing import Array
 class Model:
     """The scores coef @ K(centres, x) + intercept. `coef` has a row for each score."""
 
-    recipe: Recipe
+    choice: KernelChoice
     coef: Array
     centres: Any
     intercept: Array
@@ -30,10 +29,6 @@ class Model:
     #: For regression: whether y had one dimension, and whether float32 can hold the predictions.
     flat: bool = False
     may_round: bool = True
-
-    @cached_property
-    def _kernel(self) -> Kernel:
-        return build_kernel(self.recipe)
 
     @cached_property
     def _terms(self) -> tuple[Array, Any]:
@@ -54,16 +49,7 @@ class Model:
         if self.weights is not None:
             return (X @ self.weights.T).T
         coef, centres = self._terms
-        if self.recipe.kernel == "precomputed":
-            return (X[:, centres[:, 0]] @ coef.T).T
-        kernel = self._kernel
-        if self.recipe.objects:
-            assert isinstance(kernel, FunctionKernel)
-            positions = row_positions(count_rows(X)), row_positions(coef.shape[1])
-            return ObjectKernel(kernel, X, centres).expand(*positions, coef)
-        if callable(self.recipe.kernel) and centres.dtype.kind == "f":
-            X = X.astype(np.float64, copy=False)  # the function gets what it was trained on
-        return kernel.near(X, centres).expand(X, centres, coef)
+        return self.choice.kernel.predict(X, centres, coef)
 
     def as_start(self, n_rows: int) -> Expansion | None:
         """Return the model as the start of a fit on `n_rows` rows, if it can serve as one."""
@@ -71,7 +57,7 @@ class Model:
         if self.weights is not None:
             return Expansion(np.eye(len(self.weights)), self.weights, self.intercept)
         centres = self.centres
-        if self.recipe.objects:
+        if self.choice.objects:
             # The solver knows objects by their positions, and any model will do as a start.
             if self.support is None or self.support.max() >= n_rows:
                 return None

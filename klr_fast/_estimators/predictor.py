@@ -16,7 +16,6 @@ from klr_fast._checks import is_dask, result_dtype
 from klr_fast._estimators import stored
 from klr_fast._estimators.model import Model
 from klr_fast._estimators.reading import read_new_rows
-from klr_fast._estimators.recipe import gamma_of
 from klr_fast._kernels.base import FLOAT64
 from klr_fast._memory import most_threads, parse_size, prediction_bytes, require
 from klr_fast._primitives import own_cores
@@ -86,7 +85,7 @@ class Predictor(BaseEstimator):
     @property
     def gamma_(self) -> float | Array | None:
         """The gamma used, if the kernel has one."""
-        return gamma_of(self._fitted.recipe)
+        return self._fitted.choice.gamma
 
     @property
     def coef_(self) -> Array:
@@ -117,9 +116,9 @@ class Predictor(BaseEstimator):
             validate_data(fitted, np.empty((0, X.shape[1])), reset=False, skip_check_array=True)
             sample = finish(fitted, np.zeros((len(model.coef), 1)), result_dtype(X))
             return map_rows(partial(Predictor._predict, fitted, finish=finish), X, sample)
-        X = read_new_rows(fitted, X, model.recipe)
+        X = read_new_rows(fitted, X, model.choice)
         with UserErrors(), np.errstate(over="ignore", invalid="ignore"):
-            if model.recipe.objects:
+            if model.choice.objects:
                 with own_cores():
                     return np.ascontiguousarray(finish(fitted, model.scores(X), FLOAT64))
             return fitted._predict_blocks(X, finish)
@@ -130,7 +129,8 @@ class Predictor(BaseEstimator):
             require(prediction_bytes(X, count_rows(model.centres)), limit)
         # These kernels convert a whole block, a slice of sparse rows is a copy, and long text
         # labels are held twice.
-        converts = model.recipe.kernel in ("linear", "precomputed") or callable(model.recipe.kernel)
+        kernel = model.choice.kernel
+        converts = kernel.linear or not kernel.trusted
         copies = 4 if sparse.issparse(X) else converts
         label = 2 * self.classes_.itemsize / 8 if hasattr(self, "classes_") else 0
         step = CHUNK_ENTRIES / max(4 * len(model.coef), copies * row_width(X), label)

@@ -19,7 +19,7 @@ from klr_fast._checks import (
     refuse_nat,
     tidy,
 )
-from klr_fast._estimators.recipe import Recipe
+from klr_fast._estimators.kernel_choice import KernelChoice
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._kernels.external import row_positions
 from klr_fast._kernels.named import name_of
@@ -35,10 +35,10 @@ def _function_rows(estimator: Any, X: Any, objects: bool, reset: bool) -> Any:
     return rows
 
 
-def read_new_rows(estimator: Any, X: Any, recipe: Recipe) -> Any:
+def read_new_rows(estimator: Any, X: Any, choice: KernelChoice) -> Any:
     """Check rows to predict against those of the fit."""
-    if callable(recipe.kernel):
-        return _function_rows(estimator, X, recipe.objects, reset=False)
+    if callable(choice.source):
+        return _function_rows(estimator, X, choice.objects, reset=False)
     refuse_masked(X=X)
     return tidy(refuse_nat("X", X, validate_data(estimator, X, reset=False, **ROWS)))
 

@@ -10,13 +10,12 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import mean_squared_error
 
 from klr_fast._checks import check_real, order_by_name, refuse_masked
-from klr_fast._estimators.base import KernelModel, Parts, held_centres
+from klr_fast._estimators.base import KernelModel, Parts
 from klr_fast._estimators.docs import with_shared_docs
+from klr_fast._estimators.kernel_choice import KernelChoice
 from klr_fast._estimators.model import Model
-from klr_fast._estimators.recipe import Recipe
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import NumberTargets, Targets
-from klr_fast._kernels.external import row_positions
 from klr_fast._losses import SQUARED_ERROR, Loss
 from klr_fast._typing import Array, Matrix
 
@@ -74,16 +73,16 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
             for alpha, columns in groups.items()
         ]
 
-    def _assemble(self, recipe: Recipe, parts: Parts, table: Table) -> Model:
+    def _assemble(self, choice: KernelChoice, parts: Parts, table: Table) -> Model:
         """Lay the model out as scikit-learn does: an exact fit has a coefficient for every row."""
         k, exact = math.prod(table.target_shape), self.n_components is None
         centres, support = parts[0][1].centres, parts[0][1].support
         if exact:
             assert isinstance(table, LocalTable)
             support = np.arange(table.n_rows)
-            centres = row_positions(table.n_rows) if recipe.kernel == "precomputed" else table.X
+            centres = choice.kernel.bind(table.X, table.objects)[1]
         coef, intercept = np.zeros((centres.shape[0], k)), np.zeros(k)
-        weights = np.zeros((k, table.n_features)) if recipe.kernel == "linear" else None
+        weights = np.zeros((k, table.n_features)) if choice.kernel.linear else None
         for targets, part in parts:
             assert isinstance(targets, NumberTargets)
             columns = targets.columns
@@ -101,9 +100,9 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
                     table, alpha, weights[columns], part.intercept, y
                 )
         return Model(
-            recipe,
+            choice,
             coef.T,
-            held_centres(recipe, table, centres),
+            choice.kernel.hold(centres, table.objects),
             intercept,
             np.zeros(0, np.intp) if support is None else support,
             weights,

@@ -4,7 +4,7 @@ A state is a dict of built-in values, arrays and the user's own objects:
 
 - "parameters": the constructor's arguments.
 - "fitted": those of `FITTED` that the estimator has.
-- "model": the fields of its `Model`, or None. The kernel is a tuple of the `Recipe`'s fields, and
+- "model": the fields of its `Model`, or None. The kernel is a dict of `KernelChoice`'s fields, and
   the centres are kept in the narrowest type that holds them exactly, with "dtype" to restore.
 - "other": what others have put on the estimator, such as scikit-learn's metadata requests.
 """
@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from klr_fast._estimators.kernel_choice import KernelChoice
 from klr_fast._estimators.model import Model
-from klr_fast._estimators.recipe import Recipe
 from klr_fast._slicing import CHUNK_ENTRIES, count_rows, spans
 from klr_fast._typing import Array
 
@@ -47,10 +47,14 @@ def _narrowest(values: Array) -> Array:
     return values
 
 
+def _values(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
 def _pack_model(model: Model) -> dict[str, Any]:
-    state = {field.name: getattr(model, field.name) for field in fields(model)}
-    state["recipe"], state["dtype"], centres = tuple(model.recipe), None, model.centres
-    if not model.recipe.objects and centres.dtype == np.float64 and centres.size:
+    state = _values(model)
+    state["kernel"], state["dtype"], centres = _values(state.pop("choice")), None, model.centres
+    if not model.choice.objects and centres.dtype == np.float64 and centres.size:
         state["dtype"] = "float64"
         if sparse.issparse(centres):
             parts = _narrowest(centres.data), centres.indices, centres.indptr
@@ -83,8 +87,10 @@ def _require(state: Any, names: Any, part: str) -> None:
 
 
 def _unpack_model(state: Any) -> Model:
-    _require(state, ["dtype", *(field.name for field in fields(Model))], "model")
-    values = {**state, "recipe": Recipe(*state["recipe"])}
+    _require(state, ["dtype", "kernel", *(field.name for field in fields(Model)[1:])], "model")
+    _require(state["kernel"], [field.name for field in fields(KernelChoice)], "kernel")
+    values = dict(state)
+    values["choice"] = KernelChoice(**values.pop("kernel"))
     if dtype := values.pop("dtype"):
         values["centres"] = values["centres"].astype(dtype, copy=False)
     return Model(**values)
@@ -106,20 +112,20 @@ def _migrate_format_1(state: dict[str, Any]) -> dict[str, Any]:
     if not {"X_fit_", "dual_coef_"} & state.keys():
         return attributes
     _require(state, ["X_fit_", "dual_coef_", "intercept_", "_recipe", "_support"], "state")
-    recipe, centres, support = Recipe(*state["_recipe"]), state["X_fit_"], state["_support"]
-    _require(state, ["_coef"] * (recipe.kernel == "linear"), "state")
+    choice, centres, support = KernelChoice(*state["_recipe"]), state["X_fit_"], state["_support"]
+    _require(state, ["_coef"] * (choice.kernel.linear), "state")
     coef, is_ridge = state["dual_coef_"], "classes_" not in state
-    if recipe.kernel == "precomputed":
+    if choice.kernel.pairwise:
         support = centres[:, 0]
     elif support is None and not np.isscalar(state.get("n_components")):
         support = np.zeros(0, np.intp)  # only the positions of chosen landmarks went unrecorded
     model = Model(
-        recipe,
+        choice,
         np.atleast_2d(coef.T) if is_ridge else coef,
         centres,
         np.atleast_1d(state["intercept_"]),
         support,
-        np.atleast_2d(state["_coef"]) if recipe.kernel == "linear" else None,
+        np.atleast_2d(state["_coef"]) if choice.kernel.linear else None,
         is_ridge and coef.ndim == 1,
         state.get("_rounds", True),
     )
@@ -129,21 +135,21 @@ def _migrate_format_1(state: dict[str, Any]) -> dict[str, Any]:
 def _check(model: Model, attributes: dict[str, Any]) -> None:
     """Refuse parts that do not agree, since the compiled loops would read beyond their ends."""
     _require(
-        attributes, [*ALWAYS_FITTED, *["n_features_in_"] * (not model.recipe.objects)], "state"
+        attributes, [*ALWAYS_FITTED, *["n_features_in_"] * (not model.choice.objects)], "state"
     )
     k, m, d = np.size(model.intercept), count_rows(model.centres), attributes.get("n_features_in_")
-    precomputed, gamma = model.recipe.kernel == "precomputed", model.recipe.params.get("gamma")
+    precomputed, gamma = model.choice.kernel.pairwise, model.choice.params.get("gamma")
     shapes: dict[str, tuple[Any, tuple[Any, ...]]] = {
         "intercept_": (model.intercept, (k,)),
         "dual_coef_": (model.coef, (k, m)),
     }
-    if not model.recipe.objects:
+    if not model.choice.objects:
         shapes["X_fit_"] = model.centres, (m, 1 if precomputed else d)
     if model.support is not None and len(model.support):
         shapes["support_"] = model.support, (m,)
-    if model.recipe.kernel == "linear":
+    if model.choice.kernel.linear:
         shapes["coef_"] = model.weights, (k, d)
-    if isinstance(gamma, np.ndarray) and not callable(model.recipe.kernel):
+    if isinstance(gamma, np.ndarray) and not callable(model.choice.source):
         shapes["gamma_"] = gamma, (d,)
     for name, length in [("classes_", max(k, 2)), ("feature_names_in_", d)]:
         if name in attributes:

@@ -7,11 +7,9 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from klr_fast._estimators.recipe import Recipe, build_kernel
 from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._estimators.targets import Targets
 from klr_fast._kernels.base import Kernel
-from klr_fast._kernels.external import FunctionKernel, MatrixKernel, ObjectKernel, row_positions
 from klr_fast._memory import require
 from klr_fast._solver import fixed
 from klr_fast._solver.allowance import least_exact, least_landmarks, least_shared
@@ -40,9 +38,9 @@ def _is_uneven(X: Matrix) -> bool:
     return bool(spreads.size and max(high.max(), -low.min()) > _UNEVEN * np.median(spreads))
 
 
-def uses_features(recipe: Recipe, table: Table) -> bool:
+def uses_features(kernel: Kernel, table: Table) -> bool:
     """Whether an exact fit takes the features as its basis."""
-    if recipe.kernel != "linear":
+    if not kernel.linear:
         return False
     if table.n_features <= max(table.n_rows, _WIDE):
         return True
@@ -51,29 +49,16 @@ def uses_features(recipe: Recipe, table: Table) -> bool:
     return (sparse.issparse(table.X) and table.n_rows > _FEW_SPARSE_ROWS) or _is_uneven(table.X)
 
 
-def kernel_and_rows(recipe: Recipe, table: LocalTable) -> tuple[Kernel, Matrix]:
-    """Return the kernel, and the rows as it takes them."""
-    if recipe.kernel != "precomputed":
-        kernel = build_kernel(recipe)
-        if recipe.objects:
-            assert isinstance(kernel, FunctionKernel)
-            kernel = ObjectKernel(kernel, table.objects, table.objects)
-        return kernel, table.X
-    if table.n_rows != table.n_features:
-        raise ValueError(f"A precomputed kernel matrix must be square; got {table.X.shape}.")
-    return MatrixKernel(table.X), row_positions(table.n_rows)
-
-
 def _train_exact(
     table: LocalTable,
     targets: Targets,
-    recipe: Recipe,
+    kernel: Kernel,
     Cs: Sequence[float],
     settings: Settings,
     observer: Observer,
     guess: Expansion | None,
 ) -> Iterator[Result]:
-    kernel, X = kernel_and_rows(recipe, table)
+    kernel, X = kernel.bind(table.X, table.objects)
     table = replace(table, X=X)
     encoded, weight = targets(table.y, table.weight)
     dense = settings.loss.quadratic and int(np.count_nonzero(weight)) <= _DENSE_ROWS
@@ -96,7 +81,7 @@ def _train_exact(
 def _fixed_basis(
     table: Table,
     targets: Targets,
-    recipe: Recipe,
+    kernel: Kernel,
     landmarks: int | Matrix | None,
     settings: Settings,
     observer: Observer,
@@ -108,10 +93,8 @@ def _fixed_basis(
         rows = table.rows(targets, settings.seed)
         return fixed.linear_basis(rows, shape, sparse.issparse(table.X), settings)
     if isinstance(table, LocalTable):
-        kernel, X = kernel_and_rows(recipe, table)
+        kernel, X = kernel.bind(table.X, table.objects)
         table = replace(table, X=X)
-    else:
-        kernel = build_kernel(recipe)
     rows = table.rows(targets, settings.seed)
     return fixed.landmark_basis(rows, shape, kernel, landmarks, settings, observer)
 
@@ -119,7 +102,7 @@ def _fixed_basis(
 def _train_unpenalised(
     table: Table,
     targets: Targets,
-    recipe: Recipe,
+    kernel: Kernel,
     landmarks: int | Matrix | None,
     settings: Settings,
     observer: Observer,
@@ -127,11 +110,11 @@ def _train_unpenalised(
     n, k = table.n_rows, targets.n_scores
     # Sparse features would be made dense here, so very many of them go through the kernel.
     too_wide = table.n_features > max(n, _WIDE) and table.row_width < table.n_features
-    if landmarks is None and (too_wide or not uses_features(recipe, table)):
+    if landmarks is None and (too_wide or not uses_features(kernel, table)):
         landmarks = n  # all rows together span the kernel's whole space
         needed = least_landmarks(n, k, n, False, 12 * table.row_width)
         require(needed, settings.memory, ", raise alpha or set n_components")
-    basis = _fixed_basis(table, targets, recipe, landmarks, settings, observer)
+    basis = _fixed_basis(table, targets, kernel, landmarks, settings, observer)
     result = solve_direct(basis, k, settings)
     return replace(result, objective=result.objective * targets.weight_scale)
 
@@ -139,7 +122,7 @@ def _train_unpenalised(
 def train(
     table: Table,
     targets: Targets,
-    recipe: Recipe,
+    kernel: Kernel,
     landmarks: int | Matrix | None,
     Cs: Sequence[float],
     settings: Settings,
@@ -148,12 +131,12 @@ def train(
 ) -> Iterator[Result]:
     """Yield the result at each of the rising Cs, in the solver's units. Ridge's may be infinite."""
     finite = [C * targets.weight_scale for C in Cs if math.inf > C]
-    if finite and landmarks is None and not uses_features(recipe, table):
+    if finite and landmarks is None and not uses_features(kernel, table):
         assert isinstance(table, LocalTable)
-        yield from _train_exact(table, targets, recipe, finite, settings, observer, guess)
+        yield from _train_exact(table, targets, kernel, finite, settings, observer, guess)
     elif finite:
-        basis = _fixed_basis(table, targets, recipe, landmarks, settings, observer)
+        basis = _fixed_basis(table, targets, kernel, landmarks, settings, observer)
         yield from fixed.solve_fixed(basis, targets.n_scores, finite, settings, observer, guess)
         del basis
     for _ in Cs[len(finite) :]:
-        yield _train_unpenalised(table, targets, recipe, landmarks, settings, observer)
+        yield _train_unpenalised(table, targets, kernel, landmarks, settings, observer)

@@ -1,6 +1,7 @@
 """What the solver and the estimators ask of a kernel."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -22,6 +23,34 @@ class Kernel(ABC):
     trusted = False
     #: Whether it depends on differences of rows alone, with values in [0, 1].
     stationary = False
+    #: Whether it is the plain inner product, so that a function is a weight for each feature.
+    linear = False
+    #: Whether users give its values in place of rows.
+    pairwise = False
+    #: Whether users' rows are objects, such as strings, and not a table of numbers.
+    takes_objects = False
+
+    def bind(self, X: Matrix, objects: Any) -> tuple["Kernel", Matrix]:
+        """Return the kernel on this training data, and the rows as it takes them."""
+        return self, X
+
+    def hold(self, centres: Matrix, objects: Any) -> Any:
+        """Convert some of the rows that `bind` gave to the form in which a model holds them."""
+        if sparse.issparse(centres):
+            return centres.astype(FLOAT64, copy=False)
+        return np.ascontiguousarray(centres, FLOAT64)
+
+    def predict(self, X: Any, centres: Any, coef: Array) -> Array:
+        """Return coef @ K(centres, X), for rows as users give them and centres as they are held."""
+        return self.near(X, centres).expand(X, centres, coef)
+
+    def may_round(self, X: Matrix) -> bool:
+        """Whether values between these rows can be computed in float32."""
+        return False
+
+    def for_fit(self, X: Matrix, dtype: np.dtype) -> tuple["Kernel", "Kernel"]:
+        """Return a kernel that converts these rows to points once, and one of those points."""
+        return self, self
 
     def points(self, X: Matrix, dtype: np.dtype = FLOAT64) -> Matrix:
         """Convert rows for evaluation in `dtype`, without a copy where possible."""

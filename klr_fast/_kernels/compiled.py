@@ -7,13 +7,15 @@ from scipy import sparse
 
 from klr_fast import _primitives as primitives
 from klr_fast._kernels import sparse_rows
-from klr_fast._kernels.base import FLOAT64, Kernel
+from klr_fast._kernels.base import FLOAT32, FLOAT64, Kernel
 from klr_fast._primitives import Spec
 from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, row_width, spans
 from klr_fast._typing import Array, Matrix
 
 # Within this many length scales of the origin, rounding a feature costs a kernel value under 1e-13.
 _FAR = 100
+# In a fit, exponentials below these add nothing, and their products would be slow subnormals.
+_CUTOFF = {FLOAT32: -25.0, FLOAT64: -100.0}
 
 
 def _check_unit_cube(X: Matrix) -> None:
@@ -41,7 +43,7 @@ class CompiledKernel(Kernel):
         return self.spec.reduction in ("sqeuclidean", "manhattan")
 
     @property
-    def linear(self) -> bool:
+    def linear(self) -> bool:  # type: ignore[override]
         return (self.spec.reduction, self.spec.formula) == ("dot", "identity")
 
     def points(self, X: Matrix, dtype: np.dtype = FLOAT64) -> Matrix:
@@ -56,6 +58,26 @@ class CompiledKernel(Kernel):
             part = np.subtract(X[rows], 0 if self.origin is None else self.origin, dtype=FLOAT64)
             P[rows] = part if self.scale is None else part * self.scale
         return P
+
+    def may_round(self, X: Matrix) -> bool:
+        # With a more extreme gamma, the distances that matter leave float32's range.
+        return self.stationary and not sparse.issparse(X) and 1e-25 < self.spec.gamma < 1e25
+
+    def for_fit(self, X: Matrix, dtype: np.dtype) -> tuple[Kernel, Kernel]:
+        of_points = CompiledKernel(self.spec._replace(cutoff=_CUTOFF[dtype]))
+        if not self.stationary or sparse.issparse(X):
+            return self, of_points
+        return replace(self, origin=self._origin(X, dtype)), of_points
+
+    def _origin(self, X: Array, dtype: np.dtype) -> Array | None:
+        """Centring saves digits when points are rounded, and keeps many features on BLAS."""
+        if dtype == FLOAT32:  # if this erases differences, the audit of the model finds out
+            return np.median(X[:: len(X) // 64 + 1] * 1.0, axis=0)
+        if self.scale is None and X.shape[1] <= 16:
+            return None
+        # No row is further from this point than from zero, so none loses digits.
+        origin = np.clip(0.0, X.min(axis=0), X.max(axis=0))
+        return origin if origin.any() else None
 
     def is_bounded(self, X: Matrix, Y: Matrix) -> bool:
         if self.stationary:

@@ -1,14 +1,14 @@
 """Kernels whose values come from elsewhere: a function, or a matrix."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite, diagonal_of
-from klr_fast._slicing import row_width, take_rows
+from klr_fast._slicing import count_rows, row_width, take_rows
 from klr_fast._typing import Array, Matrix
 from klr_fast._user_code import call_user
 
@@ -50,6 +50,15 @@ class UserKernel(FunctionKernel):
         narrow = X.dtype.kind in "iu" and X.dtype.itemsize < 4
         return X.astype(np.int64) if narrow else X
 
+    def hold(self, centres: Matrix, objects: Any) -> Matrix:
+        return self.points(centres)
+
+    def predict(self, X: Matrix, centres: Matrix, coef: Array) -> Array:
+        # A function that was trained on floats gets floats.
+        return self.expand(
+            X.astype(FLOAT64, copy=False) if centres.dtype.kind == "f" else X, centres, coef
+        )
+
     def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
         _write(call_user(self.function, X.copy(), Y.copy()), out)
 
@@ -71,8 +80,20 @@ class ObjectKernel(PositionKernel):
     """A user's function between two collections of anything, such as strings or graphs."""
 
     kernel: FunctionKernel
-    left: Any
-    right: Any
+    left: Any = None
+    right: Any = None
+
+    takes_objects = True
+
+    def bind(self, X: Matrix, objects: Any) -> tuple[Kernel, Matrix]:
+        return replace(self, left=objects, right=objects), X
+
+    def hold(self, centres: Matrix, objects: Any) -> Any:
+        return take_rows(objects, centres[:, 0])
+
+    def predict(self, X: Any, centres: Any, coef: Array) -> Array:
+        positions = row_positions(count_rows(X)), row_positions(count_rows(centres))
+        return replace(self, left=X, right=centres).expand(*positions, coef)
 
     def cost(self, X: Matrix) -> float:
         return self.kernel.overhead
@@ -86,7 +107,20 @@ class ObjectKernel(PositionKernel):
 class MatrixKernel(PositionKernel):
     """A precomputed matrix."""
 
-    matrix: Matrix
+    matrix: Matrix = None
+
+    pairwise = True
+
+    def bind(self, X: Matrix, objects: Any) -> tuple[Kernel, Matrix]:
+        if X.shape[0] != X.shape[1]:
+            raise ValueError(f"A precomputed kernel matrix must be square; got {X.shape}.")
+        return MatrixKernel(X), row_positions(X.shape[0])
+
+    def hold(self, centres: Matrix, objects: Any) -> Matrix:
+        return centres
+
+    def predict(self, X: Matrix, centres: Matrix, coef: Array) -> Array:
+        return (X[:, centres[:, 0]] @ coef.T).T
 
     def cost(self, X: Matrix) -> float:
         return 100

@@ -16,11 +16,10 @@ from klr_fast._checks import is_dask
 from klr_fast._estimators.base import KernelModel
 from klr_fast._estimators.classifiers import KernelLogisticRegression, LogisticModel, check_C
 from klr_fast._estimators.docs import with_shared_docs
+from klr_fast._estimators.kernel_choice import choose_kernel
 from klr_fast._estimators.reading import read_table
-from klr_fast._estimators.recipe import has_gamma, make_recipe
 from klr_fast._estimators.ridge import KernelRidge, RidgeModel, check_alpha
 from klr_fast._estimators.table import LocalTable
-from klr_fast._estimators.training import kernel_and_rows
 from klr_fast._kernels.named import name_of
 from klr_fast._search.folds import Folds, Split
 from klr_fast._search.grid import Grid
@@ -172,23 +171,23 @@ class Search(KernelModel):
     def _search(self, folds: Folds) -> None:
         penalties, gammas = self._penalties(), _as_list(self.gammas, "gammas")
         plain, table = folds.template, folds.table
-        recipes = [(g, make_recipe(plain, g, table, self._rowwise)) for g in gammas or ["auto"]]
-        recipe, seed = recipes[0][1], folds.settings.seed
-        kernel_and_rows(recipe, table)  # checks the shape of a precomputed matrix
-        if not has_gamma(recipe):
+        choices = [(g, choose_kernel(plain, g, table, self._rowwise)) for g in gammas or ["auto"]]
+        choice, seed = choices[0][1], folds.settings.seed
+        choice.kernel.bind(table.X, None)  # checks the shape of a precomputed matrix
+        if not choice.has_gamma:
             gammas = ["auto"]
         elif "gamma" in (plain.kernel_params or {}):
             raise ValueError("A search takes gamma from gammas, not from kernel_params.")
         folds.varied = gammas is None or len(gammas) > 1
-        folds.plan(recipes)
+        folds.plan(choices)
         origin = (
-            1.0 if penalties else typical_C(recipe, table, seed),
-            1.0 if gammas else typical_gamma(recipe.kernel, table),
+            1.0 if penalties else typical_C(choice, table, seed),
+            1.0 if gammas else typical_gamma(choice.source, table),
         )
         grid = Grid(folds, penalties, gammas, origin, self.n_jobs, bool(self.verbose))
         scoring = self.scoring or ("neg_log_loss" if is_classifier(self) else "r2")
         grid.search(up_to_one=isinstance(scoring, str) and not scoring.startswith("neg_"))
-        results = self.cv_results_ = grid.results(has_gamma(recipe))
+        results = self.cv_results_ = grid.results(choice.has_gamma)
         if np.isnan(results["mean_test_score"]).all():
             raise ValueError("Every score is NaN. Use larger test folds, or another scoring.")
         self.best_index_ = int(results["rank_test_score"].argmin())

@@ -11,13 +11,13 @@ from scipy import sparse
 from sklearn.base import is_classifier
 
 from klr_fast._estimators.base import KernelModel
+from klr_fast._estimators.kernel_choice import KernelChoice, choose_kernel
 from klr_fast._estimators.model import Model
 from klr_fast._estimators.needs import least_memory, row_bytes
-from klr_fast._estimators.recipe import Recipe, has_gamma, make_recipe
 from klr_fast._estimators.ridge import C_of
 from klr_fast._estimators.table import LocalTable
 from klr_fast._estimators.targets import certain_scores
-from klr_fast._estimators.training import kernel_and_rows, train, uses_features
+from klr_fast._estimators.training import train, uses_features
 from klr_fast._kernels.named import name_of
 from klr_fast._memory import most_threads, require, worker_budget
 from klr_fast._primitives import own_cores
@@ -68,7 +68,7 @@ class _Fold:
             estimator.n_features_in_ = len(columns)
         ((self.targets, loss, _),) = estimator._problems(table)
         self.settings = replace(search.settings, loss=loss, trial=True)
-        self.recipe: Recipe = make_recipe(estimator, gamma, table, estimator._rowwise)
+        self.choice: KernelChoice = choose_kernel(estimator, gamma, table, estimator._rowwise)
         estimator.gamma = gamma
         self.trials: list[Trial] = []
 
@@ -76,7 +76,7 @@ class _Fold:
         """Score the next result of the path. A `shared` fit has scored the held-out rows itself."""
         search, start, estimator = self.search, time.perf_counter(), copy.copy(self.estimator)
         setattr(estimator, search.penalty, penalties[len(self.trials)])
-        estimator._take_results(self.recipe, [(self.targets, result)], self.table)
+        estimator._take_results(self.choice, [(self.targets, result)], self.table)
         if shared:
             assert result.scores is not None
             known = self.targets.decode_scores(result.scores[:, self.held_out.rows])
@@ -111,16 +111,18 @@ class Folds:
     n_scores: int = 1
     _work: Workspace | None = None
 
-    def plan(self, recipes: Sequence[tuple[Any, Recipe]]) -> None:
+    def plan(self, choices: Sequence[tuple[Any, KernelChoice]]) -> None:
         """Raise MemoryError unless the folds fit for these gammas, and with them the refit."""
         model, table = copy.copy(self.template), self.table
         self.n_scores = model._problems(table)[0][0].n_scores
-        recipe = recipes[0][1]
+        choice = choices[0][1]
         # A bootstrap's training rows may outnumber the table's.
         growth = max(1, *(len(train) / table.n_rows for train, _ in self.splits))
-        fit = growth * least_memory(table, self.n_scores, recipe, model._landmarks(recipe, table))
+        fit = growth * least_memory(
+            table, self.n_scores, choice.kernel, model._landmarks(choice, table)
+        )
         indices = sum(train.nbytes + test.nbytes for train, test in self.splits)
-        self.least = fit + max(self._reserved(self._shares(*pair)) for pair in recipes)
+        self.least = fit + max(self._reserved(self._shares(*pair)) for pair in choices)
         require(self.least + indices, self.settings.memory)
         self.settings = replace(self.settings, memory=self.settings.memory - indices)
 
@@ -128,11 +130,11 @@ class Folds:
     def _pairwise(self) -> bool:
         return self.template.__sklearn_tags__().input_tags.pairwise
 
-    def _shares(self, gamma: Any, recipe: Recipe) -> bool:
+    def _shares(self, gamma: Any, choice: KernelChoice) -> bool:
         """Whether folds share a kernel matrix. "scale" and landmarks are a fold's own."""
-        own_gamma = isinstance(gamma, str) and gamma == "scale" and has_gamma(recipe)
+        own_gamma = isinstance(gamma, str) and gamma == "scale" and choice.has_gamma
         restricted = self.template.n_components is not None
-        return not (own_gamma or restricted or uses_features(recipe, self.table))
+        return not (own_gamma or restricted or uses_features(choice.kernel, self.table))
 
     def _held_out_bytes(self) -> float:
         """One fold's held-out rows, and their scores."""
@@ -159,12 +161,12 @@ class Folds:
         self.settings = replace(self.settings, memory=memory)
         Cs = [value if self.penalty == "C" else C_of(value) for value in penalties]
         with own_cores(most_threads(template.max_memory, self.table.row_width)):
-            recipe = make_recipe(template, gamma, self.table, template._rowwise)
+            choice = choose_kernel(template, gamma, self.table, template._rowwise)
             one_class = any(self._only_class(rows) is not None for rows, _ in self.splits)
-            if not self._shares(gamma, recipe) or np.isinf(Cs[-1]) or one_class:
+            if not self._shares(gamma, choice) or np.isinf(Cs[-1]) or one_class:
                 self._work = None
                 return [self._alone(split, gamma, penalties, Cs) for split in self.splits]
-            return self._together(recipe, gamma, penalties, Cs)
+            return self._together(choice, gamma, penalties, Cs)
 
     def _only_class(self, rows: Array) -> Any:
         """Return the class of a training fold's rows if they have but one, and otherwise None."""
@@ -177,9 +179,9 @@ class Folds:
         """Score the optimum of a fold with one class: certainty of that class, at any penalty."""
         estimator, held_out = copy.copy(self.template), self.scorer.hold_out(test)
         scores = certain_scores(estimator.classes_, label)
-        recipe = Recipe("linear", {})
+        choice = KernelChoice("linear", {})
         weights = np.zeros((len(scores), self.table.n_features))
-        estimator._model = Model(recipe, np.eye(len(scores)), weights, scores, None, weights)
+        estimator._model = Model(choice, np.eye(len(scores)), weights, scores, None, weights)
         X = take_rows(self.given, held_out.rows)
         estimator._held_out = X, np.repeat(scores[:, None], len(held_out.rows), axis=1)
         score = self.scorer(estimator, X, held_out)
@@ -202,22 +204,24 @@ class Folds:
         X = whole.X[np.ix_(rows, rows) if self._pairwise else rows]
         table = replace(whole, X=X, y=whole.y[rows], weight=weight)
         fold = _Fold(self, table, test, rows if self._pairwise else None, gamma)
-        landmarks = fold.estimator._landmarks(fold.recipe, table)
+        landmarks = fold.estimator._landmarks(fold.choice, table)
         settings = replace(fold.settings, memory=fold.settings.memory - self._reserved(False))
-        results = train(table, fold.targets, fold.recipe, landmarks, Cs, settings, Observer(), None)
+        results = train(
+            table, fold.targets, fold.choice.kernel, landmarks, Cs, settings, Observer(), None
+        )
         for result in results:
             fold.score(penalties, result, shared=False)
         return fold.trials
 
-    def _workspace(self, recipe: Recipe) -> Workspace:
+    def _workspace(self, choice: KernelChoice) -> Workspace:
         """Set up for as many folds in step as leave most of the spare memory to their bases."""
         whole, k = self.table, self.n_scores
-        kernel, X = kernel_and_rows(recipe, whole)
+        kernel, X = choice.kernel.bind(whole.X, whole.objects)
         memory, spare = (
             self.settings.memory - self._reserved(True),
             self.settings.memory - self.least,
         )
-        if not (self._pairwise or sparse.issparse(X) or callable(recipe.kernel)):
+        if not (self._pairwise or sparse.issparse(X) or callable(choice.source)):
             X = np.ascontiguousarray(X, np.float64)  # once, or each trial's model would
         # Distances that are kept hold on to the centred rows that they came from.
         point_bytes = row_bytes(X, 8)
@@ -228,11 +232,11 @@ class Folds:
         return Workspace(kernel, X, k, memory, n_tasks, kept > 0)
 
     def _together(
-        self, recipe: Recipe, gamma: Any, penalties: Sequence[float], Cs: list[float]
+        self, choice: KernelChoice, gamma: Any, penalties: Sequence[float], Cs: list[float]
     ) -> list[list[Trial]]:
         """Fit every fold on all rows, with no weight on its held-out ones, and share the passes."""
-        work = self._work = self._work or self._workspace(recipe)
-        work.kernel, trials = kernel_and_rows(recipe, self.table)[0], []
+        work = self._work = self._work or self._workspace(choice)
+        work.kernel, trials = choice.kernel.bind(self.table.X, self.table.objects)[0], []
         whole = self.table if self._pairwise else replace(self.table, X=work.X)
         for some in spans(len(self.splits), work.n_tasks):
             folds, tasks = [], []

@@ -3,9 +3,8 @@
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
-from klr_fast._estimators.recipe import Recipe, checked_spread, has_gamma
+from klr_fast._estimators.kernel_choice import KernelChoice, checked_spread
 from klr_fast._estimators.table import LocalTable
-from klr_fast._estimators.training import kernel_and_rows
 from klr_fast._slicing import CHUNK_ENTRIES, spans
 
 # Enough rows to tell a kernel's order of magnitude.
@@ -34,13 +33,13 @@ def typical_gamma(kernel: str, table: LocalTable) -> float:
     return 1 / float(size) if size > _LEAST_FOR_GAMMA**2 / 1e10 else 1.0
 
 
-def typical_C(recipe: Recipe, table: LocalTable, seed: int) -> float:
+def typical_C(choice: KernelChoice, table: LocalTable, seed: int) -> float:
     """The power of ten that acts as C=1 does on a kernel of unit size, as gamma makes others."""
-    if has_gamma(recipe):
+    if choice.has_gamma:
         return 1.0
-    if recipe.kernel in ("linear", "precomputed"):
-        checked_spread(table, _LEAST_FOR_C if recipe.kernel == "linear" else _LEAST_FOR_C**2)
-    kernel, X = kernel_and_rows(recipe, table)
+    if choice.kernel.linear or choice.kernel.pairwise:
+        checked_spread(table, _LEAST_FOR_C if choice.kernel.linear else _LEAST_FOR_C**2)
+    kernel, X = choice.kernel.bind(table.X, table.objects)
     n_rows = int(np.clip(CHUNK_ENTRIES / 4 / table.row_width, 4, _SAMPLE))
     X = X[np.random.default_rng(seed).choice(np.flatnonzero(table.weight), n_rows)]
     K = kernel.block(X, kernel.points(X))

@@ -1,11 +1,9 @@
 """The rows of an exact fit and their kernel matrix, in the precision that it needs."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy import sparse
 
-from klr_fast._kernels.base import FLOAT32, FLOAT64, Kernel
+from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._kernels.external import row_positions
 from klr_fast._kernels.indefinite import ShiftedKernel, find_shift
@@ -18,8 +16,6 @@ from klr_fast._typing import Array, Matrix
 
 # Smaller problems are too quick for float32 to matter.
 _FLOAT32_ROWS = 2000
-# Exponentials below these add nothing, and their products would be slow, subnormal numbers.
-_CUTOFF = {FLOAT32: -25.0, FLOAT64: -100.0}
 
 
 class Workspace:
@@ -48,21 +44,7 @@ class Workspace:
     @property
     def can_round(self) -> bool:
         """Whether float32 is worth a try."""
-        kernel = self.kernel
-        if not isinstance(kernel, CompiledKernel) or sparse.issparse(self.X):
-            return False
-        return kernel.stationary and self.n >= _FLOAT32_ROWS and 1e-25 < kernel.spec.gamma < 1e25
-
-    def _origin(self, dtype: np.dtype, scaled: bool) -> Array | None:
-        """Centring saves digits when points are rounded, and keeps many features on BLAS."""
-        X = self.X
-        if dtype == FLOAT32:  # if this erases differences, the audit of the model finds out
-            return np.median(X[:: self.n // 64 + 1] * 1.0, axis=0)
-        if not (scaled or X.shape[1] > 16):
-            return None
-        # No row is further from this point than from zero, so none loses digits.
-        origin = np.clip(0.0, X.min(axis=0), X.max(axis=0))
-        return origin if origin.any() else None
+        return self.n >= _FLOAT32_ROWS and self.kernel.may_round(self.X)
 
     def use(self, dtype: np.dtype) -> None:
         """Set up for the current kernel, or raise MemoryError if a fit cannot start."""
@@ -71,11 +53,8 @@ class Workspace:
         if self._ready:
             del self.matrix, self.points
             self._ready = None
-        kernel, X, plain = self.kernel, self.X, self.kernel
-        if isinstance(kernel, CompiledKernel):
-            plain = CompiledKernel(kernel.spec._replace(cutoff=_CUTOFF[dtype]))
-            if kernel.stationary and not sparse.issparse(X):
-                kernel = replace(kernel, origin=self._origin(dtype, kernel.scale is not None))
+        X = self.X
+        kernel, plain = self.kernel.for_fit(X, dtype)
         row_bytes = row_width(X) * (12 if sparse.issparse(X) else dtype.itemsize)
         copy_bytes = 0 if kernel.is_ready(X, dtype) else self.n * row_bytes
         one = stored_bytes(plain, X, dtype)

@@ -1,25 +1,50 @@
 """An estimator's kernel with every parameter resolved, in plain values that can be pickled."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from klr_fast._estimators.table import Table
 from klr_fast._kernels import named
 from klr_fast._kernels.base import Kernel
+from klr_fast._kernels.external import MatrixKernel, ObjectKernel
 from klr_fast._typing import Array
 
 # Below this standard deviation, squared distances underflow and their gamma overflows.
 LEAST_SPREAD = 1e-150
 
 
-class Recipe(NamedTuple):
+@dataclass(frozen=True)
+class KernelChoice:
+    """What a model stores of its kernel."""
+
     #: A kernel's name, or the user's function.
-    kernel: Any
+    source: Any
     params: dict[str, Any]
     #: Whether the function takes single rows, and whether those are objects, such as strings.
     rowwise: bool = False
     objects: bool = False
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        if callable(self.source):
+            function = named.function_kernel(self.source, self.params, self.rowwise)
+            return ObjectKernel(function) if self.objects else function
+        if self.source == "precomputed":
+            return MatrixKernel()
+        return named.named_kernel(self.source, **self.params)
+
+    @property
+    def has_gamma(self) -> bool:
+        """Whether the kernel takes the estimator's gamma. A user's function never does."""
+        return "gamma" in self.params and not callable(self.source)
+
+    @property
+    def gamma(self) -> float | Array | None:
+        gamma = self.params.get("gamma")
+        return gamma if isinstance(gamma, float | np.ndarray) else None
 
 
 def checked_spread(table: Table, least: float = LEAST_SPREAD) -> float:
@@ -43,7 +68,7 @@ def resolve_gamma(gamma: Any, name: str, table: Table) -> float | Array:
     return 1 / (table.n_features * spread**2) if spread else 1.0
 
 
-def make_recipe(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> Recipe:
+def choose_kernel(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> KernelChoice:
     """Read the kernel's parameters from an estimator."""
     name, extra = named.name_of(estimator.kernel), estimator.kernel_params or {}
     if not isinstance(extra, dict):
@@ -52,7 +77,7 @@ def make_recipe(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> Reci
         if isinstance(value, str) and value not in ("scale", "auto"):
             raise ValueError(f"gamma must be 'scale', 'auto' or a number; got {value!r}.")
     if name is None:
-        return Recipe(estimator.kernel, dict(extra), rowwise, table.objects is not None)
+        return KernelChoice(estimator.kernel, dict(extra), rowwise, table.objects is not None)
     taken = named.PARAMETERS.get(name, ())
     if unknown := [key for key in extra if key not in taken]:
         raise ValueError(f"kernel_params has {unknown}, unknown to the {name} kernel.")
@@ -66,21 +91,4 @@ def make_recipe(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> Reci
             f"{culprit} is not positive semi-definite, so the problem has no minimum. "
             "Choose another kernel, such as 'rbf'."
         )
-    return Recipe(name, params)
-
-
-def build_kernel(recipe: Recipe) -> Kernel:
-    kernel, params, rowwise, _ = recipe
-    if callable(kernel):
-        return named.function_kernel(kernel, params, rowwise)
-    return named.named_kernel(kernel, **params)
-
-
-def has_gamma(recipe: Recipe) -> bool:
-    """Whether the kernel takes the estimator's gamma. A user's function never does."""
-    return "gamma" in recipe.params and not callable(recipe.kernel)
-
-
-def gamma_of(recipe: Recipe) -> float | Array | None:
-    gamma = recipe.params.get("gamma")
-    return gamma if isinstance(gamma, float | np.ndarray) else None
+    return KernelChoice(name, params)
