@@ -1,17 +1,9 @@
-# What depends on the compiler: OpenMP, the vector width, and per-thread scratch space.
+# What depends on the compiler: the vector width, and per-thread scratch space.
 
 from libc.stdlib cimport free, malloc
 
 cdef extern from *:
     """
-    #ifdef _OPENMP
-    #include <omp.h>
-    #define KLR_OPENMP _OPENMP
-    #else
-    #define KLR_OPENMP 0
-    #define omp_get_max_threads() 1
-    #endif
-
     #if defined(__AVX512F__)
     #define VECTOR_BYTES 64
     #elif defined(__AVX2__)
@@ -44,10 +36,8 @@ cdef extern from *:
     ctypedef void void_apart "KLR_VOID_APART"
     void prefetch "KLR_PREFETCH" (size_t address) noexcept nogil
     enum:
-        KLR_OPENMP
         VECTOR_BYTES
         STRIP_BYTES
-    int omp_get_max_threads() noexcept nogil
 
 ctypedef fused real:
     float
@@ -61,16 +51,6 @@ cdef enum:
     ROWS = 32
     CACHE_LINE = 64
     PAGE = 4096
-
-
-def openmp_version():
-    """Return the OpenMP release date (yyyymm) of this build, or 0 if it has none."""
-    return KLR_OPENMP
-
-
-def max_threads():
-    """Return the OpenMP limit of the calling thread."""
-    return omp_get_max_threads()
 
 
 cdef inline Py_ssize_t share(Py_ssize_t n, int part, int n_parts) noexcept nogil:

@@ -2,6 +2,7 @@
 # klr_fast/_primitives/__init__.py checks the arguments and is the only caller.
 
 include "machine.pxi"
+include "team.pxi"
 include "elementary.pxi"
 include "formulas.pxi"
 include "blas.pxi"
