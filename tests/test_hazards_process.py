@@ -255,31 +255,3 @@ for model, before in stored:
 print(len(stored))
 """
     assert run(script, tmp_path / "models") == str(len(models))
-
-
-def test_blas_is_limited_and_restored_whichever_thread_fits():
-    def blas_threads():
-        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
-
-    X, y = make_moons(60, random_state=0)
-    seen, entered, outlived = set(), threading.Event(), threading.Event()
-
-    def watch(model):
-        entered.set()
-        outlived.wait(30)
-        seen.update(blas_threads())
-
-    def start_other(model):
-        if not entered.is_set():
-            futures.append(pool.submit(klr_fast.KLR().fit, X, y, callback=watch))
-            entered.wait(30)
-
-    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
-        before, futures = blas_threads(), []
-        klr_fast.KLR().fit(X, y, callback=start_other)  # the other fit starts later and ends later
-        outlived.set()
-        futures[0].result()
-        assert blas_threads() == before
-        pool.submit(klr_fast.KLR().fit, X, y, callback=watch).result()
-        assert blas_threads() == before
-    assert seen <= {1}

@@ -7,37 +7,26 @@ by side. Coefficients are (k, r) and values on rows are (k, n), a row for each s
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
 import numpy as np
 
+from klr_fast._primitives import runtime
 from klr_fast._primitives.spec import Spec
-from klr_fast._primitives.threads import Team, brief_spinning, form_team, own_cores, usable_threads
+from klr_fast._primitives.threads import (
+    Team,
+    callers_limits,
+    form_team,
+    openmp_limit,
+    own_cores,
+    run,
+    usable_threads,
+)
 from klr_fast._typing import Array
 
-try:
-    with brief_spinning():
-        _baseline = import_module("klr_fast._primitives._baseline")
-    _cpu = import_module("klr_fast._primitives._cpu")
-except ImportError as error:
-    raise ImportError(
-        "klr_fast's compiled modules are missing or do not load. In a checkout, build them with "
-        "`python -m pip install -e .`, or into .venv with `python run.py build` (both need a C "
-        "compiler); otherwise reinstall klr_fast."
-    ) from error
-
-# pip hides the build's own warning.
-if not _baseline.openmp_version() and os.environ.get("OMP_NUM_THREADS") != "1":
-    warnings.warn(
-        "klr_fast was built without OpenMP and runs on one thread. Install libomp and build it "
-        "again, or set OMP_NUM_THREADS=1 to accept this.",
-        stacklevel=1,
-    )
-
-__all__ = ["Spec", "own_cores"]
+__all__ = ["Spec", "callers_limits", "own_cores"]
 
 # The cost of a kernel's formula, and of one score's loss, in multiply-adds of a matrix product.
 FORMULA_COST, LOSS_COST = 20, 200
@@ -48,7 +37,7 @@ HUGE_PAGE = 2**21
 
 def available_backends() -> list[str]:
     """Name the implementations that can run here, fastest first."""
-    return [*_cpu.instruction_sets(), "numpy"]
+    return [*runtime.cpu.instruction_sets(), "numpy"]
 
 
 def load_backend(name: str) -> ModuleType:
@@ -68,15 +57,15 @@ def backend_name() -> str:
 
 
 def openmp_version() -> int:
-    return _baseline.openmp_version()
+    return runtime.baseline.openmp_version()
 
 
 def n_threads() -> int:
-    return usable_threads(_baseline.max_threads())
+    return usable_threads(openmp_limit())
 
 
 def _team(work: float) -> Team:
-    return form_team(_baseline.max_threads(), work)
+    return form_team(openmp_limit(), work)
 
 
 def _aligned(*arrays: Array) -> list[Array]:
@@ -116,17 +105,17 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 def gram(spec: Spec, X: Array, Y: Array, out: Array) -> None:
     """Write K(X, Y) into `out`, whose rows must be contiguous."""
-    backend.gram(spec, *_aligned(X, Y), out, *_team(out.size * (X.shape[1] + FORMULA_COST)))
+    run(backend.gram, _team(out.size * (X.shape[1] + FORMULA_COST)), spec, *_aligned(X, Y), out)
 
 
 def finish(spec: Spec, reduced: Array, out: Array) -> None:
     """Write the kernel's formula of `reduced` into `out`, which must be another array."""
-    backend.finish(spec, *_aligned(reduced), out, *_team(out.size * (FORMULA_COST + READ_COST)))
+    run(backend.finish, _team(out.size * (FORMULA_COST + READ_COST)), spec, *_aligned(reduced), out)
 
 
 def mirror(K: Array) -> None:
     """Copy the lower triangle of K onto the upper one."""
-    backend.mirror(K, *_team(K.size * READ_COST))
+    run(backend.mirror, _team(K.size * READ_COST), K)
 
 
 def kernel_products(
@@ -134,7 +123,7 @@ def kernel_products(
 ) -> tuple[Array, Array]:
     """Return U @ K and V @ K.T in float64 without storing K = K(X, Y). None gives an empty one."""
     team = _team(max(len(X), READ_COST) * len(Y) * (X.shape[1] + FORMULA_COST))
-    return backend.kernel_products(spec, *_aligned(X, Y), _like(U, X), _like(V, X), *team)
+    return run(backend.kernel_products, team, spec, *_aligned(X, Y), _like(U, X), _like(V, X))
 
 
 def products(panels: Sequence[Array], U: Array | None, V: Array | None) -> tuple[Array, Array]:
@@ -142,7 +131,7 @@ def products(panels: Sequence[Array], U: Array | None, V: Array | None) -> tuple
     panels = _aligned(*panels)
     first = panels[0]
     team = _team(_size(panels) * READ_COST)
-    return backend.products(first, panels, _like(U, first), _like(V, first), *team)
+    return run(backend.products, team, first, panels, _like(U, first), _like(V, first))
 
 
 def loss_gradient(
@@ -155,8 +144,8 @@ def loss_gradient(
         _size(panels) * READ_COST + len(coef) * (2 * _size(panels) + len(first) * LOSS_COST)
     )
     W, intercept = _like(coef[:, 1:], first), coef[:, 0].copy()
-    return backend.loss_gradient(
-        loss, first, panels, W, intercept, *_aligned(targets, weight), *team
+    return run(
+        backend.loss_gradient, team, loss, first, panels, W, intercept, *_aligned(targets, weight)
     )
 
 
@@ -166,12 +155,12 @@ def residuals(
     """Return the loss, the weight of the hits, and minus each row's unweighted derivatives."""
     team = _team(scores.size * LOSS_COST)
     arrays = _aligned(scores, np.ascontiguousarray(intercept), targets, weight)
-    return backend.residuals(loss, *arrays, *team)
+    return run(backend.residuals, team, loss, *arrays)
 
 
 def transform(panels: Sequence[Array], new: Array, M: Array) -> Array:
     """Overwrite `new` with [L, new] @ M, and return the squared norms of its rows."""
-    return backend.transform(new, _aligned(*panels), _like(M, new), *_team(len(new) * M.size))
+    return run(backend.transform, _team(len(new) * M.size), new, _aligned(*panels), _like(M, new))
 
 
 def curvature(
@@ -183,7 +172,9 @@ def curvature(
     """
     team = _team(len(rows) * size * (size - first + 2 * READ_COST) / 2)
     panels = _aligned(*panels)
-    return backend.curvature(panels[0], panels, *_aligned(rows, weight, starts), first, size, *team)
+    return run(
+        backend.curvature, team, panels[0], panels, *_aligned(rows, weight, starts), first, size
+    )
 
 
 def factorize(factors: Array, border: Array) -> bool:
@@ -192,11 +183,10 @@ def factorize(factors: Array, border: Array) -> bool:
     Returns whether all are positive definite.
     """
     team = _team((len(border) - 1) * border[0].size * border.shape[2])
-    return backend.factorize(factors, *_aligned(border), *team)
+    return run(backend.factorize, team, factors, *_aligned(border))
 
 
 def substitute(factors: Array, x: Array, transposed: bool) -> None:
     """Solve in place for each row of x with the corner of its factor, or of the only one."""
-    backend.substitute(
-        *_aligned(factors), x, transposed, *_team((len(x) - 1) * x.shape[1] ** 2 * READ_COST)
-    )
+    team = _team((len(x) - 1) * x.shape[1] ** 2 * READ_COST)
+    run(backend.substitute, team, *_aligned(factors), x, transposed)

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.spatial.distance import cdist
 
+from klr_fast._primitives.blas import hold_this_thread
 from klr_fast._primitives.spec import Spec
 from klr_fast._typing import Array
 
@@ -25,7 +26,7 @@ _MATERN = {"matern_1": (2, 0, 0), "matern_3": (6, 1, 0), "matern_5": (10, 1, 1 /
 
 @cache
 def _pool(n_threads: int, pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(n_threads)
+    return ThreadPoolExecutor(n_threads, initializer=hold_this_thread)
 
 
 def _run(work: Callable[[int, int], Any], n: int, n_parts: int, n_threads: int) -> list[Any]:

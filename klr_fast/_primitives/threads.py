@@ -3,16 +3,22 @@
 import math
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
-import joblib
-from threadpoolctl import LibController, OpenBLASController, ThreadpoolController
+import numpy as np
 
+from klr_fast._primitives import blas, cores, forks, runtime
+from klr_fast._typing import Array
+
+T = TypeVar("T")
 # Multiply-adds that repay waking one more thread: some 20 microseconds' worth.
 _WORK_PER_THREAD = 2_500_000
+# Multiply-adds that repay handing a call to another thread and waiting for its answer.
+_WORK_PER_HANDOVER = 20_000_000
+_NOTHING = np.empty(0, np.uintp)
 
 
 class Team(NamedTuple):
@@ -22,66 +28,134 @@ class Team(NamedTuple):
     n_threads: int
 
 
-class _Process:
-    """The threads that are inside `own_cores`, and the BLAS limit that they share."""
+class _Caller:
+    """A thread inside `own_cores`, and the settings that it came with."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        #: Each with the most threads that its calls may use.
-        self.users: dict[int, float] = {}
-        self.blas_limit = ExitStack()
-        self.forked = False
-
-    def after_fork(self) -> None:
-        # GNU OpenMP's workers do not survive a fork: a team of two would wait for them for ever.
-        self.forked = True
-        self.lock = threading.Lock()
-        self.users.clear()
-        self.blas_limit.close()
+    def __init__(self, most_threads: float) -> None:
+        self.most_threads = most_threads
+        self.openmp_limit = 1
+        self.blas_limits: blas.Limits = []
+        self.affinity: set[int] = set()
 
 
-_process = _Process()
+_callers: dict[int, _Caller] = {}
+#: The first of overlapping callers saves the process-wide limits, and the last restores them.
+_process_limits: blas.Limits = []
+_lock = threading.RLock()
+
+
+def _after_fork() -> None:
+    for other in _callers.keys() - {threading.get_ident()}:
+        del _callers[other]
+    _lock.release()
+    if not _callers:
+        blas.restore(_process_limits)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_process.after_fork)
+    # With the lock taken, no other thread is halfway through changing a limit.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork
+    )
+
+
+@lru_cache(maxsize=8)
+def _mask(allowed: frozenset[int]) -> Array:
+    """Write a set of cores as the system's bit mask."""
+    bits = 8 * _NOTHING.itemsize
+    words = [0] * (max(allowed) // bits + 1)
+    for core in allowed:
+        words[core // bits] |= 1 << core % bits
+    return np.array(words, np.uintp)
+
+
+def _enter(caller: _Caller) -> None:
+    libraries = blas.libraries()
+    # All limits are read before any is set, because one library's may be another's, or OpenMP's.
+    caller.openmp_limit = runtime.max_threads()
+    caller.blas_limits = caller.blas_limits or blas.read(libraries.per_thread)
+    with _lock:
+        _callers[threading.get_ident()] = caller
+        if not _process_limits:
+            _process_limits.extend(blas.read(libraries.process_wide))
+            blas.hold(_process_limits)
+    blas.hold(caller.blas_limits)
+    if runtime.binding:
+        # OpenMP binds all callers to the same place, each when it first leads a team. A team of
+        # one gets that over with, and then frees the caller.
+        caller.affinity = caller.affinity or os.sched_getaffinity(0)
+        given = frozenset(cores.given_cores(runtime.binding))
+        runtime.baseline.prepare_team(_NOTHING, _mask(given), 0, 1)
+
+
+def _leave(caller: _Caller) -> None:
+    with _lock:
+        _callers.pop(threading.get_ident(), None)
+        if not _callers:
+            blas.restore(_process_limits)
+    blas.restore(caller.blas_limits)
+    if caller.affinity:
+        cores.set_affinity(caller.affinity)
+        caller.affinity = set()
 
 
 @contextmanager
-def brief_spinning() -> Iterator[None]:
-    """Have GNU OpenMP, if it loads inside, spin for tens of microseconds before a thread sleeps.
-
-    By default it spins for milliseconds. When another process is busy, the thread that it waits
-    for may need that very core, and a fit's many short loops then take up to 70 times as long.
-    """
-    unset = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
-    if unset:
-        os.environ["GOMP_SPINCOUNT"] = "3000"
+def own_cores(most_threads: float = math.inf) -> Iterator[None]:
+    """Hold BLAS to one thread, since its pools and OpenMP's would spin against each other."""
+    if caller := _callers.get(threading.get_ident()):
+        outer = caller.most_threads
+        try:
+            caller.most_threads = min(outer, most_threads)
+            yield
+        finally:
+            caller.most_threads = outer
+        return
+    caller = _Caller(most_threads)
     try:
+        _enter(caller)
         yield
     finally:
-        if unset:
-            del os.environ["GOMP_SPINCOUNT"]
+        _leave(caller)
 
 
-@cache
-def _blas() -> list[LibController]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+@contextmanager
+def callers_limits() -> Iterator[None]:
+    """Step out of `own_cores`, if inside, to run the user's code with the user's limits.
+
+    A process-wide limit stays at one for as long as another thread is inside, whose team needs it.
+    """
+    caller = _callers.get(threading.get_ident())
+    if caller is None:
+        yield
+        return
+    unusable: blas.Limits = []
+    try:
+        _leave(caller)
+        # These would wait for ever for the workers that a fork has lost.
+        if forks.pool_is_lost:
+            unusable = blas.read(blas.libraries().per_thread)
+        elif forks.survived_fork():
+            unusable = blas.read(blas.libraries().on_gnu_openmp)
+        blas.hold(unusable)
+        yield
+    finally:
+        blas.restore(unusable)
+        _enter(caller)
 
 
-def _limit(library: LibController, n_threads: int) -> None:
-    # threadpoolctl ignores all threads but the one that controls OpenBLAS, and any may call this.
-    OpenBLASController.clear_controlling_thread(force=True)
-    library.set_num_threads(n_threads)
-    OpenBLASController.clear_controlling_thread()
-
-
-@cache
-def _cores() -> int:
-    return joblib.cpu_count()
+def openmp_limit() -> int:
+    """Return the caller's own limit, which holding a BLAS that runs on OpenMP overwrites."""
+    caller = _callers.get(threading.get_ident())
+    return caller.openmp_limit if caller else runtime.max_threads()
 
 
 def usable_threads(openmp_limit: int) -> int:
-    """Cap OpenMP's limit by the container's quota, unless the user has set it."""
-    return openmp_limit if "OMP_NUM_THREADS" in os.environ else min(openmp_limit, _cores())
+    """Cap OpenMP's limit by the cores that the process was given, unless the user has set it."""
+    if forks.pool_is_lost:
+        return 1
+    if os.environ.get("OMP_NUM_THREADS"):
+        return openmp_limit
+    return min(openmp_limit, cores.count(runtime.binding))
 
 
 def form_team(openmp_limit: int, work: float) -> Team:
@@ -89,37 +163,44 @@ def form_team(openmp_limit: int, work: float) -> Team:
     if work < 2 * _WORK_PER_THREAD:
         return Team(1, 1)
     limit = usable_threads(openmp_limit)
-    most = _process.users.get(threading.get_ident(), limit)
-    n_parts = int(min(limit, most, work // _WORK_PER_THREAD))
-    available = 1 if _process.forked else limit // max(1, len(_process.users))
-    return Team(n_parts, max(1, min(n_parts, available)))
+    caller = _callers.get(threading.get_ident())
+    n_parts = int(min(limit, caller.most_threads if caller else limit, work // _WORK_PER_THREAD))
+    if work < _WORK_PER_HANDOVER and forks.survived_fork():
+        return Team(n_parts, 1)
+    return Team(n_parts, max(1, min(n_parts, limit // max(1, len(_callers)))))
 
 
-@contextmanager
-def own_cores(most_threads: float = math.inf) -> Iterator[None]:
-    """Hold BLAS to one thread, since its pools and OpenMP's would spin against each other.
+def _team_affinity() -> Array:
+    """Return a mask for a team that OpenMP's binding would crowd together, or else an empty one."""
+    binding = runtime.binding
+    if not binding:
+        return _NOTHING
+    given = cores.given_cores(binding)
+    # Every team gets the same places, whether another thread leads it or another forked process.
+    alone = len(_callers) <= 1 and not forks.survived_fork()
+    if alone and binding.spreads and not runtime.misled and given == binding.cores:
+        return _NOTHING
+    return _mask(frozenset(given))
 
-    The limit is process-wide, so the first of overlapping callers sets it and the last restores it.
-    """
-    me = threading.get_ident()
-    if outer := _process.users.get(me):
-        _process.users[me] = min(outer, most_threads)
-        try:
-            yield
-        finally:
-            _process.users[me] = outer
-        return
-    try:
-        with _process.lock:
-            if not _process.users:
-                # threadpoolctl's own `limit` would add a fifth to the prediction of one row.
-                for library in _blas():
-                    _process.blas_limit.callback(_limit, library, library.num_threads)
-                    _limit(library, 1)
-            _process.users[me] = most_threads
-        yield
-    finally:
-        with _process.lock:
-            _process.users.pop(me, None)
-            if not _process.users:
-                _process.blas_limit.close()
+
+def _lead(
+    function: Callable[..., T], team: Team, arguments: tuple[Any, ...], mask: Array, first: int
+) -> T:
+    # A BLAS with a limit for each thread would start a team of its own in each of our workers.
+    # OpenMP replaces workers as it likes, so they are prepared each time.
+    setters = blas.libraries().setters
+    if len(setters) or len(mask):
+        runtime.baseline.prepare_team(setters, mask, first, team.n_threads)
+    return function(*arguments, *team)
+
+
+def run(function: Callable[..., T], team: Team, *arguments: Any) -> T:
+    """Call a backend's function with these arguments and the team's two sizes."""
+    if team.n_threads == 1:
+        return function(*arguments, *team)
+    if not forks.survived_fork():
+        # The caller, which is number 0, is left to `own_cores`, since that restores its settings.
+        return _lead(function, team, arguments, _team_affinity(), 1)
+    if jobs := forks.leader():
+        return forks.hand_over(jobs, partial(_lead, function, team, arguments, _team_affinity(), 0))
+    return function(*arguments, team.n_parts, 1)
