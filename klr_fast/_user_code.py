@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from klr_fast._primitives import callers_limits
+
 
 class _CarriedStop(RuntimeError):
     """A StopIteration on its way out, which SciPy's optimiser and any loop would swallow."""
@@ -11,7 +13,8 @@ class _CarriedStop(RuntimeError):
 def call_user(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call the function with the thread limits that its author has set."""
     try:
-        return function(*args, **kwargs)
+        with callers_limits():
+            return function(*args, **kwargs)
     except StopIteration as stop:
         raise _CarriedStop(f"{function!r} raised StopIteration.") from stop
 

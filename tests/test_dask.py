@@ -18,6 +18,7 @@ from scipy import sparse
 from sklearn.base import clone
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelSVC, _memory
+from klr_fast._estimators.reading import read_table
 from klr_fast._solver.block import new_block
 from klr_fast._solver.features import Centred
 
@@ -256,7 +257,7 @@ def test_the_budget_is_the_clusters_however_it_is_chosen(cluster, how):
         client.wait_for_workers(2)
         chosen = {"name": {"scheduler": "distributed"}, "client": {"scheduler": client}}
         with dask.config.set(chosen.get(how, {})):
-            table = KLR(n_components=5)._read(lazy(X), BINARY, None)
+            table = read_table(KLR(n_components=5), lazy(X), BINARY, None, {})
         assert len(client.futures_of(table.parts)) == 3
     assert table.memory(None) == pytest.approx(2e9 / 3)
     assert table.memory("100MB") == 100e6

@@ -545,3 +545,27 @@ def test_a_nested_quota_sizes_the_team(tmp_path, monkeypatch):
     monkeypatch.setattr(cores, "_ceiling", cores._ceiling.__wrapped__)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert observe()[:2] == [1, 1]
+
+
+def test_kernel_functions_scorers_and_callbacks_run_with_the_users_limits():
+    def watch(*_):
+        seen.update(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+        return 0
+
+    def kernel(A, B):
+        return watch() + A @ B.T
+
+    X, y = noisy_classes(12)
+    for call in (
+        lambda: klr_fast.KLR(kernel).fit(X, y).predict(X),
+        lambda: klr_fast.KernelRidge(kernel=kernel).fit(X[:3], y[:3]),
+        lambda: klr_fast.kernel_matmul(X, X, y, kernel),
+        lambda: klr_fast.KLR().fit(X, y, callback=watch),
+        lambda: klr_fast.KernelRidgeCV([1], gammas=[1], scoring=watch).fit(X, y),
+    ):
+        seen = set()
+        with threadpool_limits(2, "blas"):
+            watch()
+            own, seen = seen, set()
+            call()
+        assert seen == own
