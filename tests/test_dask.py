@@ -358,3 +358,14 @@ def test_one_chunk_is_fitted_within_each_workers_limit(uneven_cluster):
     model.set_params(max_memory="200MB").fit(rows, y)
     assert_allclose(fitted.X_fit_, model.X_fit_)
     assert_allclose(fitted.predict(rows[:100]), model.predict(rows[:100]), atol=1e-4)
+
+
+def test_a_cluster_cuts_sparse_chunks_and_names_bad_input(client):
+    rows, y = np.tile(X, (8, 1)) + RNG.normal(size=(4800, 3)), np.tile(BINARY, 8)
+    model, chunk = KLR(n_components=10, C=0.1), lazy(rows, -1).map_blocks(sparse.coo_matrix)
+    table = model._read(chunk, y, 2.0)
+    assert table.each(lambda X, y, weight: (X.shape[0], weight.sum())) == [(2400, 4800)] * 2
+    with pytest.raises(ValueError, match="NaN"):
+        model.fit(lazy(np.where(rows > 3, np.nan, rows), -1), y)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(lazy(rows, -1).map_blocks(lambda _: 1 / 0, meta=rows[:0]), y)

@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
+from scipy import sparse
 
 from klr_fast._estimators.dask_cluster import (
     Worker,
@@ -87,20 +88,26 @@ def _target_shape(X: Matrix, y: Array, weight: Array) -> tuple[int, ...]:
     return y.shape[1:]
 
 
+def _slice(chunk: Any, rows: slice) -> Any:
+    return chunk.tocsr()[rows] if sparse.issparse(chunk) else chunk[rows]
+
+
 @dataclass(frozen=True)
 class _View:
-    """Some rows of a part. Dask does not look inside, so it does not count them a second time."""
+    """Some rows of a chunk. Dask does not look inside, so it does not count them a second time."""
 
-    part: Part
-
-
-def _view(part: Part, rows: slice) -> _View:
-    X, y, weight = part
-    return _View((take(X, rows), y[rows], weight[rows]))
+    X: Any
 
 
-def _opened(view: _View) -> Part:
-    return view.part
+def _view(X: Any, rows: slice) -> _View:
+    return _View(_slice(X, rows))
+
+
+def _piece(
+    check: Callable[..., Part], rows: slice, copy: bool, view: _View, y: Any, weight: Any
+) -> Part:
+    y, weight = (_slice(v, rows).copy() if np.ndim(v) else v for v in (y, weight))
+    return check(view.X.copy() if copy else view.X, y, weight)
 
 
 def _shard(encode: Encoder, seed: int, start: int, part: Part) -> Shard:
@@ -124,39 +131,63 @@ class DaskTable(Table):
         self.row_width = self.n_features
         self.client = find_client(X)
         self.workers = find_workers(self.client)
-        chunks = zip(
+        columns = (
             X.to_delayed().ravel(),
             _cut_like(X, y, "y"),
             _cut_like(X, weight, "sample_weight"),
-            strict=True,
         )
-        parts = [dask.delayed(check)(*c) for c, n in zip(chunks, X.chunks[0], strict=True) if n]
+        chunks = [
+            chunk for chunk, n in zip(zip(*columns, strict=True), X.chunks[0], strict=True) if n
+        ]
         self.sizes = [n for n in X.chunks[0] if n]
-        self.homes: list[Worker | None] = [None] * len(parts)
-        able = able_to_hold(max(self.sizes) * X.shape[1] * X.dtype.itemsize, self.workers)
-        self.parts = persist(self.client, parts, () if able == self.workers else able)
+        self.homes: list[Worker | None] = [None] * len(chunks)
+        if self.client:
+            parts = self._place(chunks, check, X.shape[1] * X.dtype.itemsize)
+        else:
+            parts = [dask.delayed(check)(*chunk) for chunk in chunks]
+        self.parts = persist(self.client, parts)
         self.target_shape = self.each(_target_shape)[0]
+
+    def _place(self, chunks: list[Any], check: Callable[..., Part], row_bytes: int) -> list[Any]:
+        """Cut and move the chunks, so that each worker checks rows in proportion to its memory."""
+        from distributed import wait  # Dask's own threads work without it
+
+        able = able_to_hold(max(self.sizes) * row_bytes, self.workers)
+        lazy = [item for chunk in chunks for item in chunk if dask.is_dask_collection(item)]
+        started = persist(self.client, lazy, () if able == self.workers else able)
+        by_key = {item.key: item for item in started}
+        chunks = [[by_key[v.key] if dask.is_dask_collection(v) else v for v in c] for c in chunks]
+        with self.client.as_current():
+            wait(started)
         # A cluster that scales with its load may have had no worker until now.
         self.workers = self.workers or find_workers(self.client)
-        if self.workers:
-            self._place()
-
-    def _place(self) -> None:
-        """Cut the parts, and move pieces until each worker has rows in proportion to its memory."""
+        if not self.workers:
+            return [dask.delayed(check)(*chunk) for chunk in chunks]
         known = {worker.address: worker for worker in self.workers}
-        where = self.client.who_has(self.client.futures_of(self.parts))
-        pieces = []
-        for part, cuts in zip(self.parts, cut(self.sizes, self.workers), strict=True):
-            addresses = where.get(part.key, ())
-            holder = next((known[address] for address in addresses if address in known), None)
-            for rows in cuts:
-                # Cutting where the part is held sends each piece alone, and never the whole part.
-                with on(*addresses):
-                    view = dask.delayed(_view)(part, rows)
-                pieces.append((view, rows.stop - rows.start, holder))
-        views, self.sizes, holders = map(list, zip(*pieces, strict=True))
-        self.homes = list(assign(self.sizes, holders, self.workers))
-        self.parts = persist(self.client, tasks(views, self.homes, _opened))
+        where = self.client.who_has(self.client.futures_of(started))
+        held_at = [where.get(X.key, ()) for X, _, _ in chunks]
+        holders = [next((known[a] for a in addresses if a in known), None) for addresses in held_at]
+        cuts = cut(self.sizes, self.workers)
+        pieces = [(i, rows) for i, slices in enumerate(cuts) for rows in slices]
+        sizes = [rows.stop - rows.start for _, rows in pieces]
+        homes = assign(sizes, [holders[i] for i, _ in pieces], self.workers)
+        n_kept = [0] * len(cuts)
+        for (i, _), size, home in zip(pieces, sizes, homes, strict=True):
+            n_kept[i] += size * (home == holders[i])
+        parts = []
+        for (i, rows), home in zip(pieces, homes, strict=True):
+            task, (X, y, weight) = check, chunks[i]
+            if len(cuts[i]) > 1:
+                # Cutting where the chunk is held sends each piece alone, and never the whole.
+                with on(*held_at[i]):
+                    X = dask.delayed(_view)(X, rows)
+                # A view that stays would keep the whole chunk in memory, even if Dask spilled it.
+                copy = home == holders[i] and n_kept[i] <= self.sizes[i] / 2
+                task = partial(_piece, check, rows, copy)
+            with on(home):
+                parts.append(dask.delayed(task)(X, y, weight))
+        self.sizes, self.homes = sizes, list(homes)
+        return parts
 
     def each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         return list(dask.compute(*tasks(self.parts, self.homes, _spread, function, *args)))
@@ -184,7 +215,7 @@ def _apply(function: Callable[[Any], Array], empty: Array, X: Matrix) -> Array:
 
 
 def _apply_to(apply: Callable[[Any], Array], rows: slice, X: Matrix) -> Array:
-    return apply(X[rows] if isinstance(X, np.ndarray) else X.tocsr()[rows])
+    return apply(_slice(X, rows))
 
 
 def map_rows(function: Callable[[Any], Array], X: da.Array, sample: Array) -> da.Array:
