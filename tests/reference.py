@@ -1,8 +1,11 @@
-"""Plain formulas and a dense Newton solver, which share no code with klr_fast."""
+"""Plain formulas and two Newton solvers, which share no code with klr_fast."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve, lapack, solve_triangular
+from scipy.sparse.linalg import LinearOperator, cg
+from scipy.spatial.distance import cdist
 from scipy.special import expit, log_softmax, softmax
 
 
@@ -23,6 +26,16 @@ def kernel(name, X, Y, gamma=1.0, degree=3, coef0=1.0, nu=1.5):
     assert name == "sobolev"
     near, far = abs(x - y) / 2, (x + y) / 2
     return (1 + (near**2 - near + 1 / 6) + (far**2 - far + 1 / 6)).prod(axis=2)
+
+
+def large_kernel(name, X, Y, gamma=1.0, nu=1.5):
+    """A stationary kernel as `kernel` gives it, quickly enough for thousands of rows."""
+    X, Y = np.asarray(X, float), np.asarray(Y, float)
+    distances = gamma * cdist(X, Y, "cityblock" if name == "laplacian" else "sqeuclidean")
+    if name != "matern":
+        return np.exp(-distances)
+    t = np.sqrt(4 * nu * distances)
+    return {0.5: 1, 1.5: 1 + t, 2.5: 1 + t + t * t / 3}[nu] * np.exp(-t)
 
 
 def losses(loss, scores, labels):
@@ -104,3 +117,76 @@ def newton(K, labels, C, weight=None, fit_intercept=True, loss="log"):
             return Optimum(coef, b, best)
         previous = move
     raise RuntimeError("The reference did not converge.")
+
+
+def _newton_step(F, penalty, H, gradient, centred):
+    """Solve for a step in the coefficients of the features F by conjugate gradients.
+
+    The preconditioner is each score's own Hessian in the leading features, and its diagonal in the
+    others. It affects only the speed.
+    """
+    shape, lead = gradient.shape, F[:, :200]
+    curvatures = np.einsum("icc->ic", H)
+    ridge = np.diag(penalty[:200, 0] + 1e-9 * (1 + curvatures.max()))
+    roots = (lead * np.sqrt(h)[:, None] for h in curvatures.T)
+    factors = [cho_factor(root.T @ root + ridge) for root in roots]
+    diagonal = 1 + np.outer(np.einsum("ij,ij->j", F, F), curvatures.mean(axis=0))
+
+    def centre(V):
+        return V - centred * V.mean(axis=1, keepdims=True)
+
+    def hessian(v):
+        V = v.reshape(shape)
+        return (np.einsum("iab,ib->ai", H, F @ V) @ F).T + penalty * V
+
+    def precondition(v):
+        V = centre(v.reshape(shape))
+        out = V / diagonal
+        out[:200] = np.transpose([cho_solve(f, V[:200, c]) for c, f in enumerate(factors)])
+        return centre(out)
+
+    A, M = (LinearOperator((gradient.size,) * 2, f, dtype=float) for f in (hessian, precondition))
+    return cg(A, -centre(gradient).ravel(), rtol=1e-2, maxiter=200, M=M)[0].reshape(shape)
+
+
+def newton_cg(K, labels, C, weight=None, fit_intercept=True, loss="log", start=None):
+    """Solve the problem of `newton` for thousands of rows, as a linear model on a factor of K.
+
+    The answer is certified by its duality gap on K itself, so it owes nothing to the factor, nor to
+    the coefficients and intercept at which it may `start`.
+    """
+    n, n_classes = len(labels), int(labels.max()) + 1
+    k = 1 if n_classes == 2 else n_classes
+    weight = np.ones(n) if weight is None else weight
+    triangle, order, rank, _ = lapack.dpstrf(K, tol=1e-13 * K.max(), lower=True)
+    triangle, order = np.tril(triangle[:, :rank]), order - 1
+    F = np.full((n, 1 + rank), float(fit_intercept))
+    F[order, 1:] = triangle
+    penalty = np.append(not fit_intercept, np.ones(rank))[:, None]
+    W = np.zeros((1 + rank, k)) if start is None else np.vstack([start[1], F[:, 1:].T @ start[0]])
+    # Softmax ignores what all scores share, so the optimum has none of it.
+    centred = loss == "log" and k > 1
+    W -= centred * W.mean(axis=1, keepdims=True)
+
+    def evaluate(W):
+        values, first, second = losses(loss, F @ W, labels)
+        value = C * weight @ values + (penalty * W**2).sum() / 2
+        return value, -C * weight[:, None] * first, C * weight[:, None, None] * second
+
+    best, dual, H = evaluate(W)
+    for _ in range(50):
+        gradient = penalty * W - F.T @ dual
+        if np.linalg.norm(gradient) < 1e-5:
+            break
+        step = _newton_step(F, penalty, H, gradient, centred)
+        while (trial := evaluate(W + step))[0] > best * (1 + 1e-14):
+            step /= 2
+        W, (best, dual, H) = W + step, trial
+    # Where the factor ends short of K's rank, the optimum's coefficients are the dual point's.
+    coef = dual.copy()
+    coef[order[:rank]] += solve_triangular(triangle[:rank].T, gradient[1:])
+    excess = coef + C * weight[:, None] * losses(loss, K @ coef + W[0], labels)[1]
+    gap = np.vdot(excess, K @ excess) / 2
+    if not (np.linalg.norm(gradient) < 1e-5 and gap < 1e-9):
+        raise RuntimeError("The reference did not converge.")
+    return Optimum(coef, W[0], objective(K, coef, W[0], labels, C, weight, loss))
