@@ -9,12 +9,15 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.exceptions import NotFittedError
 from subjects import (
+    allowed_error,
     answers,
     build,
     every_classifier,
     every_estimator,
     every_function,
+    hinge_objective,
     noisy_classes,
+    tolerances,
 )
 
 from klr_fast import kernel_matmul, pairwise_kernels
@@ -403,10 +406,24 @@ def test_bad_kernel_functions_and_matrices(name):
 @pytest.mark.parametrize("kernel", ["rbf", "linear"])
 @pytest.mark.parametrize("n", [60, 700])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-# Ridge's tol is finer than such a matrix can certify on held-out rows, and a search says so.
-@pytest.mark.filterwarnings("ignore:.* of the search's fits ended .* tol=1e-10")
 def test_a_kernel_rounded_to_float32_is_accepted(name, kernel, n, dtype):
     X, y = noisy_classes(n, 2)
-    K = np.float32(reference.kernel(kernel, X, X, 0.1)).astype(dtype)
-    got = answers(build(name, 1.0, kernel="precomputed").fit(K, y), K)
-    assert abs(got - answers(build(name, 1.0, 0.1, kernel).fit(X, y), X)).max() < 1e-3
+    exact = reference.kernel(kernel, X, X, 0.1)
+    K = np.float32(exact).astype(dtype)
+    # Rounding leaves K indefinite, so only ridge has a solution for the matrix as it is given.
+    if "Ridge" in name:
+        expected = K @ np.linalg.solve(K + np.eye(n), y)
+    elif name == "KernelSVC":
+        best = reference.newton_cg(exact, y, 1.0, loss="squared_hinge")
+        expected = best.scores(exact)
+    else:
+        expected = reference.newton_cg(exact, y, 1.0).proba(exact)
+    for tol in tolerances(name):
+        model = build(name, 1.0, kernel="precomputed", **tol).fit(K, y)
+        assert abs(answers(model, K) - expected).max() <= allowed_error(model, y, K.max())
+        if name == "KernelSVC" and not tol:
+            # The gap speaks of the given matrix, so the reference's model is valued on that too.
+            given = K.astype(float)
+            least = reference.objective(given, best.coef, best.intercept, y, 1, 1, "squared_hinge")
+            assert hinge_objective(model, given, y) - least <= model.dual_gap_ + 1e-12 * least
+            assert model.dual_gap_ <= 1e-3 * least

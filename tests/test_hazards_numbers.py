@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from subjects import (
     LOGISTIC,
+    allowed_error,
     answers,
     assert_optimal,
     build,
@@ -16,6 +17,7 @@ from subjects import (
     every_estimator,
     every_function,
     noisy_classes,
+    tolerances,
 )
 
 from klr_fast import kernel_matmul, pairwise_kernels
@@ -68,12 +70,13 @@ def test_fits_far_from_the_origin(name, kind, d):
 
 @far_kinds
 def test_float32_arithmetic_far_from_the_origin(kind):
-    X, y = far_rows(kind, 2300, 12)
-    quick, careful = (
-        build("KernelLogisticRegression", gamma=1.0, tol=tol).fit(X[:2200], y[:2200])
-        for tol in (1e-6, 1e-9)
-    )
-    assert abs(quick.predict_proba(X[2200:]) - careful.predict_proba(X[2200:])).max() < 1e-3
+    X, y = far_rows(kind, 2100, 12)
+    model = build("KernelLogisticRegression", gamma=1.0).fit(X[:2000], y[:2000])
+    # Rounding the rows of two distant clusters erases their detail, which the audit must notice.
+    assert model.fit_info_["precision"] == ("float64" if kind == "clusters" else "float32")
+    K = reference.large_kernel("rbf", X, X[:2000])
+    best = reference.newton_cg(K[:2000], y[:2000], 10.0)
+    assert abs(model.predict_proba(X) - best.proba(K)).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", ["rbf", "laplacian", "matern"])
@@ -204,12 +207,18 @@ def test_whole_weights_are_repeated_rows(name, kernel, n_components):
     X, y = noisy_classes()
     counts = np.random.default_rng(1).integers(0, 4, len(y))
     X[counts == 0] *= 100
-    weighted, repeated = (build(name, kernel=kernel, n_components=n_components) for _ in range(2))
-    weighted.fit(X, y, counts)
-    repeated.fit(X.repeat(counts, axis=0), y.repeat(counts))
-    assert kernel == "linear" or weighted.gamma_ == pytest.approx(repeated.gamma_, rel=1e-12)
     X_new = noisy_classes(seed=1)[0]
-    np.testing.assert_allclose(answers(weighted, X_new), answers(repeated, X_new), atol=1e-4)
+    diagonal = 1.0 if kernel == "rbf" else np.square([*X[counts > 0], *X_new]).sum(axis=1).max()
+    for tol in tolerances(name):
+        params = {"kernel": kernel, "n_components": n_components} | tol
+        weighted = build(name, **params).fit(X, y, counts)
+        repeated = build(name, **params).fit(X.repeat(counts, axis=0), y.repeat(counts))
+        assert kernel == "linear" or weighted.gamma_ == pytest.approx(repeated.gamma_, rel=1e-12)
+        allowed = min(1e-4, allowed_error(repeated, y.repeat(counts)))
+        if name == "KernelSVC" and not tol:
+            assert weighted.objective_ == pytest.approx(repeated.objective_, rel=1e-3)
+            allowed = sum(allowed_error(model, y, diagonal) for model in (weighted, repeated))
+        assert abs(answers(weighted, X_new) - answers(repeated, X_new)).max() <= allowed
 
 
 @every_classifier

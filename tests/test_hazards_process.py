@@ -17,7 +17,17 @@ import pytest
 import reference
 from scipy import sparse
 from sklearn.datasets import make_moons
-from subjects import ESTIMATORS, FUNCTIONS, answers, build, every_estimator, noisy_classes
+from subjects import (
+    ESTIMATORS,
+    FUNCTIONS,
+    allowed_error,
+    answers,
+    build,
+    every_estimator,
+    hinge_objective,
+    noisy_classes,
+    tolerances,
+)
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import klr_fast
@@ -40,9 +50,21 @@ def run(script, *args, **environment):
 
 
 def job(name):
-    """Use an estimator or a function on enough rows to start a team of threads."""
+    """Use an estimator or a function on enough rows to start a team of threads.
+
+    The numbers come in units in which each estimator's promise allows an error of 1e-3.
+    """
     X, y = noisy_classes(450, 8)
-    return FUNCTIONS[name](X, X) if name in FUNCTIONS else answers(build(name).fit(X, y), X)
+    if name in FUNCTIONS:
+        return FUNCTIONS[name](X, X)
+    models = [build(name, **tol).fit(X, y) for tol in tolerances(name)]
+    numbers = answers(models[-1], X) * (1e-3 / allowed_error(models[-1], y))
+    if name != "KernelSVC":
+        return numbers
+    K = reference.large_kernel("rbf", X, X, models[0].gamma_)
+    default, tight = (hinge_objective(model, K, y) for model in models)
+    assert default <= 1.001 * tight
+    return np.append(numbers, np.log(default))
 
 
 JOBS = [*ESTIMATORS, *FUNCTIONS]
@@ -50,7 +72,7 @@ JOBS = [*ESTIMATORS, *FUNCTIONS]
 
 def assert_all_agree(results, expected):
     for got, wanted in zip(results, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-3)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -194,9 +216,14 @@ def test_fits_of_over_46_341_rows(name):
     """Copies of 200 rows, too far apart to be merged, act as those rows with weights."""
     X, y = make_moons(200, noise=0.3, random_state=0)
     copies = np.random.default_rng(0).normal(np.tile(X, (232, 1)), 1e-9)
-    many = build(name, 0.1).fit(copies, np.tile(y, 232))
-    few = build(name, 0.1).fit(X, y, np.full(200, 232))
-    np.testing.assert_allclose(answers(many, X), answers(few, X), atol=1e-3)
+    for tol in tolerances(name):
+        many = build(name, 0.1, **tol).fit(copies, np.tile(y, 232))
+        few = build(name, 0.1, **tol).fit(X, y, np.full(200, 232))
+        allowed = allowed_error(many, y)
+        if name == "KernelSVC" and not tol:
+            assert many.objective_ == pytest.approx(few.objective_, rel=1e-3)
+            allowed += allowed_error(few, y)
+        assert abs(answers(many, X) - answers(few, X)).max() <= allowed
 
 
 def inner_products(A, B):
@@ -236,8 +263,9 @@ def test_what_a_pickle_holds(name, kind):
 def test_models_load_mapped_in_a_new_process(tmp_path):
     X, y = noisy_classes()
     models = [
-        build(name, kernel=kernel, gamma=np.full(3, 0.5)).fit(rows, y)
+        build(name, kernel=kernel, gamma=np.full(3, 0.5), **tol).fit(rows, y)
         for name in ESTIMATORS
+        for tol in tolerances(name)
         for kernel in ("rbf", "linear")
         for rows in (X, sparse.csr_array(X))
     ]
@@ -251,7 +279,13 @@ for model, before in stored:
     np.testing.assert_allclose(answers(model, X), before, atol=1e-12)
     if "warm_start" in model.get_params():
         model.set_params(warm_start=True)
-    np.testing.assert_allclose(answers(model.fit(X, y), X), before, atol=1e-3)
+    diagonal = 1.0 if model.kernel == "rbf" else np.square(X).sum(axis=1).max()
+    allowed, objective = allowed_error(model, y, diagonal), model.objective_
+    model.fit(X, y)
+    if isinstance(model, klr_fast.KernelSVC) and model.tol == 1e-3:
+        assert model.objective_ == pytest.approx(objective, rel=1e-3)
+        allowed += allowed_error(model, y, diagonal)
+    assert abs(answers(model, X) - before).max() <= allowed
 print(len(stored))
 """
     assert run(script, tmp_path / "models") == str(len(models))
