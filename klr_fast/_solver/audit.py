@@ -1,4 +1,10 @@
-"""Checking in float64 a model that was fitted in float32."""
+"""Checking in float64 a model that was fitted in float32.
+
+The constants that bound rounding errors are measured, not proved: `python -m tools.check_float32`
+prints the worst case beside each. The figures below are from its 355 fits, most of them smooth
+problems with noisy labels and a large C. A is a model's coefficients and G its dual point, and a
+unit is the precision times |A - G|^2.
+"""
 
 import numpy as np
 
@@ -9,17 +15,26 @@ from klr_fast._typing import Array
 
 # Rows at which the model's scores are checked.
 _N_PROBES = 64
-# Rows from which the objective is first estimated, and the standard errors that are allowed for.
+# Rows from which the objective is first estimated, and the standard errors that are allowed for. A
+# normal error exceeds four of them once in 16,000 times.
 _N_SAMPLED, _SIGMAS = 256, 4
-# A descent may stray along added functions whose norms are mostly rounding. That leaves the
-# coefficients A far from the dual point G. In 800 random fits on smooth problems, the gap then
-# missed up to 1,000 units of rounding times |A - G|^2.
-_CEILING = 1500
-# A missed gap that cannot harm the probabilities, over the square of the permitted move: 5e-4 at
-# the default tol. In those fits, errors of 1e-3 took over twice that.
+# The solver's gap is a^2 / 2 for a norm a that has an error e, and for any t > 0,
+# (a + e)^2 <= (1 + t) a^2 + (1 + 1 / t) e^2. This is t = 0.1; the next two allow for e.
+_WIDENING = 1.1
+# A descent may stray along added functions whose norms are mostly rounding, which leaves A far from
+# G. Outside the pivots' span, the widened gap then missed up to 2,350 units.
+_CEILING = 3000
+# Small pivots magnify the rounding of G @ L. Within their span, the root of what the widened gap
+# missed was up to 2.6 times the precision times |G| over the least pivot.
+_MAGNIFIED = 10
+# A gap that is measured by a float32 product with K was off by up to 1.2 units.
+_PRODUCT_UNITS = 4
+# A gap that cannot harm the probabilities, over the square of the permitted move: 5e-4 at the
+# default tol. Scaled to a probability error of 1e-3, no fit had less than 15,600.
 _HARMLESS = 5600
-# The ceiling is seldom approached, so it is trusted up to this many times what is harmless.
-_SELDOM = 7
+# The ceiling is seldom approached, so it spares a pass up to this many times what is harmless.
+# Scaled to a probability error of 1e-3, no fit had a ceiling of less than 40 times that.
+_SELDOM = 14
 
 
 def _recount(
@@ -57,8 +72,8 @@ def _hidden_gap(work: Workspace, solver: ExactSolver, model: Expansion, G: Array
     noise, settings, difference = solver.basis.noise, solver.settings, -G
     difference[:, model.support] += model.coef
     unit = noise * float(np.vdot(difference, difference))
-    # Small pivots magnify the rounding of G @ L; the worst case seen had 3 in place of this 10.
-    magnified = float(10 * noise * np.linalg.norm(G) / solver.basis.factor.diagonal().min()) ** 2
+    least_pivot = solver.basis.factor.diagonal().min()
+    magnified = float(_MAGNIFIED * noise * np.linalg.norm(G) / least_pivot) ** 2
     ceiling = _CEILING * unit + magnified
     harmless = _HARMLESS * settings.small_move**2 if settings.loss.probabilistic else np.inf
     slight = solver.gap / 10  # beside what the stopping rule has accepted
@@ -68,7 +83,7 @@ def _hidden_gap(work: Workspace, solver: ExactSolver, model: Expansion, G: Array
         return ceiling
     solver.progress.n_products += 1
     product = work.matrix.times(difference.astype(work.dtype), lambda _: None)
-    measured = abs(float(np.vdot(difference, product))) / 2 + 4 * unit  # K's values have 4 units
+    measured = abs(float(np.vdot(difference, product))) / 2 + _PRODUCT_UNITS * unit
     return measured if measured <= max(harmless, slight) else np.inf
 
 
@@ -90,10 +105,11 @@ def audit(
         return None
     typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
     # The gap feels the errors in second order, through curvatures of at most 2. The probes' typical
-    # error is doubled since they are few, and the solver's gap gets a tenth for its own rounding.
+    # error is doubled since they are few.
     total = point.C * task.weight.sum() * (1 if loss.probabilistic else 2 * solver.k)
     G = point.C * solver.dual_point()
-    gap = 1.1 * solver.gap + total * (2 * typical) ** 2 / 2 + _hidden_gap(work, solver, model, G)
+    second_order = total * (2 * typical) ** 2 / 2
+    gap = _WIDENING * solver.gap + second_order + _hidden_gap(work, solver, model, G)
     if gap == np.inf or gap > task.settings.tol * point.objective >= solver.gap:
         return None
     if task.settings.trial:

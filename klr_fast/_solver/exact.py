@@ -23,7 +23,8 @@ _REDUCTION = 0.01
 _FIRST_DESCENTS = 4
 # Passes to watch before judging their rate.
 _PATIENCE = 5
-# float32 leaves errors of up to 2.5e-7 |G| in the scores; above this norm they would pass 1e-3.
+# The scores' float32 errors grow with |G|. In the worst fit of `python -m tools.check_float32`,
+# they would move a probability by 1e-3 at a norm of 4,400.
 _FLOAT32_NORM = 4000
 # A gap that rises by this factor shows that rounding errors are steering the fit.
 _ASTRAY = 20
