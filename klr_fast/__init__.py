@@ -1,10 +1,10 @@
 """Exact kernel logistic regression, ridge and SVM for scikit-learn, on compiled kernels."""
 
-from klr_fast._estimators.classifiers import KernelLogisticRegression, KernelSVC
-from klr_fast._estimators.ridge import KernelRidge
 from klr_fast._info import __version__, build_info
 from klr_fast._pairwise import kernel_matmul, pairwise_kernels, rbf_kernel
-from klr_fast._search.estimators import KernelLogisticRegressionCV, KernelRidgeCV
+from klr_fast.classification import KernelLogisticRegression, KernelSVC
+from klr_fast.regression import KernelRidge
+from klr_fast.search import KernelLogisticRegressionCV, KernelRidgeCV
 
 KLR = KernelLogisticRegression
 
@@ -21,8 +21,3 @@ __all__ = [
     "pairwise_kernels",
     "rbf_kernel",
 ]
-
-# Pickles name these by their public place, so that the private modules are free to move.
-for _name in __all__:
-    if callable(globals()[_name]):
-        globals()[_name].__module__ = __name__

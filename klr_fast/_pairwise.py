@@ -25,7 +25,7 @@ from klr_fast._kernels import named
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
 from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._kernels.external import ObjectKernel, row_positions
-from klr_fast._memory import free_memory, most_threads
+from klr_fast._resources.budget import free_memory, most_threads
 from klr_fast._slicing import count_rows, spans, take
 from klr_fast._typing import Array, Matrix
 from klr_fast._user_code import UserErrors

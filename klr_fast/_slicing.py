@@ -61,3 +61,9 @@ def side_by_side(parts: Sequence[Array]) -> Array:
 def row_width(X: Matrix) -> float:
     """Stored entries in an average row."""
     return max(1.0, X.nnz / max(1, X.shape[0])) if sparse.issparse(X) else X.shape[1]
+
+
+def row_bytes(X: Matrix, itemsize: int | None = None) -> float:
+    """What a copy of an average row takes, with entries of this size or of X's own."""
+    index = X.indices.itemsize if sparse.issparse(X) else 0
+    return row_width(X) * ((itemsize or X.dtype.itemsize) + index)

@@ -19,8 +19,8 @@ from sklearn.base import clone
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelSVC, _memory
 from klr_fast._estimators.reading import read_table
-from klr_fast._solver.block import new_block
-from klr_fast._solver.features import Centred
+from klr_fast._rows.block import new_block
+from klr_fast._rows.sources import Centred
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")

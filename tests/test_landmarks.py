@@ -90,8 +90,8 @@ def test_ridge_finds_its_restricted_optimum(landmarks, alphas):
 
 def test_classes_in_groups_and_rows_in_runs_give_the_same_optimum(monkeypatch):
     """Hundreds of classes are worked through in such steps, so that Ctrl-C is heard."""
-    monkeypatch.setattr("klr_fast._solver.precondition._GROUP_ENTRIES", 2 * 26**2)
-    monkeypatch.setattr("klr_fast._solver.block.CALL_WORK", 2000)
+    monkeypatch.setattr("klr_fast._solver.descent.preconditioner._GROUP_ENTRIES", 2 * 26**2)
+    monkeypatch.setattr("klr_fast._rows.block.CALL_WORK", 2000)
     model = KLR(gamma=GAMMA, n_components=25).fit(X, LABELS[3], WEIGHT)
     scores = restricted(model, LABELS[3])[1]
     assert_allclose(model.predict_proba(NEW), reference.probabilities(scores), atol=1e-3)

@@ -19,7 +19,7 @@ from sklearn.model_selection import GridSearchCV
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV, KernelSVC, _memory
 from klr_fast._primitives import threads
 from klr_fast._solver import allowance, workspace
-from klr_fast._solver.kernel_matrix import KernelMatrix
+from klr_fast._solver.routes.exact.kernel_matrix import KernelMatrix
 
 
 @pytest.fixture(autouse=True)
@@ -391,7 +391,7 @@ def limits(monkeypatch):
         seen.append(limit)
         return allowance.plan_exact(limit, *args)
 
-    monkeypatch.setattr("klr_fast._memory.machine_room", lambda: 1200e6)
+    monkeypatch.setattr("klr_fast._resources.budget.machine_room", lambda: 1200e6)
     monkeypatch.setattr(workspace, "plan_exact", watched)
     _memory._lately_free.cache_clear()
     return seen

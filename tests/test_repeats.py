@@ -6,7 +6,7 @@ import reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 from klr_fast import KLR, KernelRidge
-from klr_fast._solver.repeats import merged_weights
+from klr_fast._rows.repeats import merged_weights
 
 RNG = np.random.default_rng(0)
 POINTS, NEW = RNG.integers(0, 9, size=(150, 4)), RNG.uniform(0, 8, size=(50, 4))

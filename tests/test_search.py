@@ -27,7 +27,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV
-from klr_fast._search.walk import Walk
+from klr_fast._search.local_search import Walk
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(150, 3))

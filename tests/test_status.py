@@ -163,7 +163,7 @@ def test_warnings_follow_from_the_status(name, params):
     ],
 )
 def test_fit_info_tells_what_was_done(model, data, route, precision, monkeypatch):
-    matrix, products = klr_fast._solver.kernel_matrix.KernelMatrix, []
+    matrix, products = klr_fast._solver.routes.exact.kernel_matrix.KernelMatrix, []
     times = matrix.times
     monkeypatch.setattr(matrix, "times", lambda *args: products.append(1) or times(*args))
     info = model.set_params(max_memory="300MB").fit(*data).fit_info_
@@ -226,7 +226,7 @@ def test_a_very_long_exact_fit_is_announced_or_refused_before_it_starts(name, mo
     def never(*_):
         raise AssertionError("The fit has started.")
 
-    monkeypatch.setattr("klr_fast._solver.basis.GrowingBasis.__init__", never)
+    monkeypatch.setattr("klr_fast._solver.basis.growing.GrowingBasis.__init__", never)
     monkeypatch.setattr("klr_fast._primitives.n_threads", lambda: 2)
     model, rng = build(name, gamma=1e-5, max_memory="100GB"), np.random.default_rng(0)
     for n, kind, text in [(10**6, UserWarning, "minutes"), (4 * 10**6, ValueError, "limit is 8")]:
@@ -237,8 +237,8 @@ def test_a_very_long_exact_fit_is_announced_or_refused_before_it_starts(name, mo
 
 
 def test_a_smooth_problem_of_any_size_is_left_alone(monkeypatch):
-    monkeypatch.setattr("klr_fast._solver.duration._MOST_SECONDS", 0)
-    monkeypatch.setattr("klr_fast._solver.duration.WARNING_SECONDS", 0)
+    monkeypatch.setattr("klr_fast._solver.plan.duration._MOST_SECONDS", 0)
+    monkeypatch.setattr("klr_fast._solver.plan.duration.WARNING_SECONDS", 0)
     with warnings.catch_warnings(action="error"):
         assert (
             KLR().fit(*make_moons(20_000, noise=0.3, random_state=0)).fit_info_["kernel_products"]
@@ -249,8 +249,8 @@ def test_a_smooth_problem_of_any_size_is_left_alone(monkeypatch):
 
 
 def test_a_problem_that_only_seemed_smooth_is_announced_at_its_first_pass(monkeypatch):
-    monkeypatch.setattr("klr_fast._solver.duration.is_smooth", lambda *_: True)
-    monkeypatch.setattr("klr_fast._solver.duration.WARNING_SECONDS", 0)
+    monkeypatch.setattr("klr_fast._solver.plan.duration.is_smooth", lambda *_: True)
+    monkeypatch.setattr("klr_fast._solver.plan.duration.WARNING_SECONDS", 0)
     with pytest.warns(UserWarning, match="n_components") as caught:
         KLR().fit(*NOISY)
     assert len(caught) == 1

@@ -18,9 +18,10 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from klr_fast import KernelLogisticRegression, KernelSVC
-from klr_fast._solver import audit, exact, exact_path
-from klr_fast._solver.problem import Expansion, Task
-from klr_fast._solver.workspace import Workspace
+from klr_fast._solver.problem import Expansion
+from klr_fast._solver.routes.exact import audit, driver, fit
+from klr_fast._solver.routes.exact.growth import ExactState
+from klr_fast._solver.routes.exact.workspace import Workspace
 from klr_fast._typing import Array
 
 # Imported by name, since the tests have no annotations for mypy to check.
@@ -127,14 +128,14 @@ def examine(
     seed: int,
     problem: Problem,
     work: Workspace,
-    task: Task,
-    solver: exact.ExactSolver,
+    solver: ExactState,
+    total_weight: float,
     model: Expansion,
     scores: Array,
 ) -> Finding:
     """Audit a model, and measure in float64 what the audit has estimated."""
-    verdict, basis = audit.audit(work, task, solver, model, scores), solver.basis
-    K, G = problem.kernel(problem.X), solver.point.C * solver.dual_point()
+    verdict, basis = audit.audit(work, solver, total_weight, model, scores), solver.basis
+    K, G = problem.kernel(problem.X), solver.point.C * basis.dual_point()
     A = np.zeros(G.shape)
     A[:, model.support] = model.coef
     D, pivots = A - G, basis.positions
@@ -183,20 +184,20 @@ class _Finished(Exception):
 
 def measure(seed: int) -> Finding | None:
     """Fit a problem up to its audit. Returns None if the solver leaves float32 before that."""
-    problem, findings, use = draw(seed), [], Workspace.use
+    problem, findings = draw(seed), []
 
     def instead_of_audit(*arguments: Any) -> None:
         findings.append(examine(seed, problem, *arguments))
         raise _Finished
 
-    def only_float32(work: Workspace, dtype: np.dtype) -> None:
+    def only_float32(kernel: Any, X: Array, dtype: np.dtype, *rest: Any) -> Workspace:
         if dtype != np.float32:
             raise _Finished
-        use(work, dtype)
+        return Workspace(kernel, X, dtype, *rest)
 
     with (
-        mock.patch.object(exact_path, "audit", instead_of_audit),
-        mock.patch.object(Workspace, "use", only_float32),
+        mock.patch.object(fit, "audit", instead_of_audit),
+        mock.patch.object(driver, "Workspace", only_float32),
         suppress(_Finished),
     ):
         problem.estimator.fit(problem.X, problem.y, problem.weight)

@@ -16,23 +16,30 @@ from klr_fast._checks import check_function_rows, check_real, check_rows, is_das
 from klr_fast._estimators.kernel_choice import KernelChoice, choose_kernel
 from klr_fast._estimators.model import Model
 from klr_fast._estimators.monitor import Monitor
-from klr_fast._estimators.needs import least_memory
 from klr_fast._estimators.predictor import Predictor
 from klr_fast._estimators.reading import read_table
 from klr_fast._estimators.reporting import fit_info, warn_of
 from klr_fast._estimators.stored import FIT_INFO
-from klr_fast._estimators.table import Table
 from klr_fast._estimators.targets import Targets
-from klr_fast._estimators.training import train
 from klr_fast._losses import Loss
-from klr_fast._memory import most_threads, parse_size, require
 from klr_fast._primitives import own_cores
-from klr_fast._solver.problem import Expansion, Result, Settings
+from klr_fast._resources.budget import most_threads, parse_size, prediction_bytes, require
+from klr_fast._rows.table import LocalTable, Table
+from klr_fast._solver.plan.plan import least_bytes
+from klr_fast._solver.problem import Expansion, Problem, Result, Settings
+from klr_fast._solver.solve import solve
 from klr_fast._typing import Matrix
 from klr_fast._user_code import UserErrors, call_user
 
 #: Each solved problem's targets, with its model in the user's units.
 Parts = list[tuple[Targets, Expansion]]
+
+
+def least_memory(problem: Problem) -> float:
+    """Bytes that suffice to fit, and then to predict the training rows."""
+    table = problem.table
+    predicting = prediction_bytes(table.X, table.n_rows) if isinstance(table, LocalTable) else 0
+    return max(predicting, least_bytes(problem.bound()))
 
 
 def _entries(X: Any) -> Any:
@@ -59,8 +66,8 @@ class KernelModel(Predictor):
     #: How to strengthen the penalty.
     _advice: str
 
-    def _problems(self, table: Table) -> list[tuple[Targets, Loss, float]]:
-        """Check the targets, and return each problem to solve with its loss and its C."""
+    def _objectives(self, table: Table) -> list[tuple[Targets, Loss, float]]:
+        """Check the targets, and return each group that is fitted apart, with its loss and C."""
         raise NotImplementedError
 
     def _evaluate(self, X: Any, y: Any) -> dict[str, float]:
@@ -158,13 +165,13 @@ class KernelModel(Predictor):
             )
         return landmarks[:, order_by_name(given, table.names, "n_components")]
 
-    def _settings(self, loss: Loss, table: Table) -> Settings:
+    def _settings(self, table: Table) -> Settings:
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31 - 1)
         max_iter = math.inf if self.max_iter == -1 else self.max_iter
         memory = table.memory(self.max_memory)
-        return Settings(loss, bool(self.fit_intercept), self.tol, max_iter, int(seed), memory)
+        return Settings(bool(self.fit_intercept), self.tol, max_iter, int(seed), memory)
 
     def _guess(
         self, earlier: "KernelModel", choice: KernelChoice, table: Table, targets: Targets
@@ -185,29 +192,32 @@ class KernelModel(Predictor):
         held_out: tuple[Any, Any] | None,
         callback: Callable[[Any], Any] | None,
     ) -> None:
-        problems = self._problems(table)
+        objectives, settings = self._objectives(table), self._settings(table)
         choice = choose_kernel(self, self.gamma, table, self._rowwise)
         landmarks = self._landmarks(choice, table)
-        if len(problems) > 1 and (held_out or callback):
+        if len(objectives) > 1 and (held_out or callback):
             raise ValueError("X_val and callback need the same alpha for all targets.")
+        problems = [
+            (targets, Problem(table, targets, choice.kernel, loss, [C], settings, landmarks))
+            for targets, loss, C in objectives
+        ]
+        # Only the number of scores and the route make one problem need more than another.
+        kinds = {(problem.k, problem.Cs[0] == math.inf): problem for _, problem in problems}
+        advice = ", or set n_components" if landmarks is None else ""
+        require(max(map(least_memory, kinds.values())), settings.budget, advice)
+
         sets = ("train", "val") if held_out else ("train",)
         columns = ["objective", "gap", "time", *(f"{s}_{m}" for s in sets for m in self._metrics)]
-        settings = self._settings(problems[0][1], table)
-        k = max(targets.n_scores for targets, _, _ in problems)
-        advice = ", or set n_components" if landmarks is None else ""
-        require(least_memory(table, k, choice.kernel, landmarks), settings.memory, advice)
         solved = []
         with Monitor(columns, self.tol, bool(self.verbose)) as monitor:
-            for targets, _, C in problems:
+            for targets, problem in problems:
                 monitor.total_weight, monitor.unit = table.n_rows, targets.scale**2
                 if held_out or callback:
                     monitor.inspect = partial(
                         self._inspect, choice, table, targets, monitor, held_out, callback
                     )
                 guess = self._guess(earlier, choice, table, targets)
-                (result,) = train(
-                    table, targets, choice.kernel, landmarks, [C], settings, monitor, guess
-                )
+                (result,) = solve(replace(problem, guess=guess), monitor)
                 monitor.finish(result)
                 solved.append((targets, replace(result, scores=None)))
         warn_of([result for _, result in solved], self.tol, self.max_iter, self._advice)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from klr_fast._estimators.table import Table
 from klr_fast._kernels import named
 from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel, ObjectKernel
+from klr_fast._rows.table import Table
 from klr_fast._typing import Array
 
 # Below this standard deviation, squared distances underflow and their gamma overflows.

@@ -10,7 +10,6 @@ import numpy as np
 # tqdm.auto would warn at import in a notebook without ipywidgets; the text bar works there too.
 from tqdm import tqdm
 
-from klr_fast._solver.descent import Point
 from klr_fast._solver.problem import Expansion, Observer, Result
 from klr_fast._typing import Array
 
@@ -65,22 +64,24 @@ class Monitor(Observer):
         for name in values.keys() & self.columns.keys():
             self.columns[name].append(values[name])
 
-    def on_step(self, point: Point, model: Callable[[], Expansion]) -> bool:
+    def on_step(
+        self, objective: float, loss: float, correct: float, model: Callable[[], Expansion]
+    ) -> bool:
         now = time.perf_counter()
         self._n_steps += 1
         self.record(
-            objective=point.objective * self.unit,
+            objective=objective * self.unit,
             gap=np.nan,
             time=now - self._start,
-            train_loss=point.loss * self.unit / self.total_weight,
-            train_accuracy=min(1, point.hits / self.total_weight),
+            train_loss=loss * self.unit / self.total_weight,
+            train_accuracy=min(1, correct / self.total_weight),
         )
         stop = False
         if self.inspect is not None:
             stop = self.inspect(model())
             self._start += time.perf_counter() - now
         if self._bar is not None:
-            self._show(f"iteration {self._n_steps}, objective {point.objective * self.unit:.6g}")
+            self._show(f"iteration {self._n_steps}, objective {objective * self.unit:.6g}")
         return stop
 
     def on_gap(self, objective: float, gap: float) -> None:

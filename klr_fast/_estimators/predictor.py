@@ -17,8 +17,8 @@ from klr_fast._estimators import stored
 from klr_fast._estimators.model import Model
 from klr_fast._estimators.reading import read_new_rows
 from klr_fast._kernels.base import FLOAT64
-from klr_fast._memory import most_threads, parse_size, prediction_bytes, require
 from klr_fast._primitives import own_cores
+from klr_fast._resources.budget import most_threads, parse_size, prediction_bytes, require
 from klr_fast._slicing import CHUNK_ENTRIES, count_rows, row_width, spans
 from klr_fast._typing import Array
 from klr_fast._user_code import UserErrors
@@ -51,10 +51,6 @@ class Predictor(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(stored.unpack(state))
-
-    def _keep(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments, given its `locals()`."""
-        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _blank(self) -> Self:
         """A copy without the results of any fit. Fitting that leaves this one usable meanwhile."""
@@ -110,7 +106,7 @@ class Predictor(BaseEstimator):
         if fitted._held_out and X is fitted._held_out[0]:
             return finish(fitted, fitted._held_out[1], FLOAT64)
         if is_dask(X):
-            from klr_fast._estimators.dask_data import map_rows, whole_rows
+            from klr_fast._rows.dask.table import map_rows, whole_rows
 
             X = whole_rows(X)
             validate_data(fitted, np.empty((0, X.shape[1])), reset=False, skip_check_array=True)

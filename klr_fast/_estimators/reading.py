@@ -20,9 +20,9 @@ from klr_fast._checks import (
     tidy,
 )
 from klr_fast._estimators.kernel_choice import KernelChoice
-from klr_fast._estimators.table import LocalTable, Table
 from klr_fast._kernels.external import row_positions
 from klr_fast._kernels.named import name_of
+from klr_fast._rows.table import LocalTable, Table
 from klr_fast._slicing import count_rows
 from klr_fast._typing import Array, Matrix
 
@@ -62,7 +62,7 @@ def _read_dask(estimator: Any, X: Any, y: Any, weight: Any, y_checks: dict[str, 
             "An exact or precomputed fit needs all rows in one process, and will not gather a "
             "Dask array. Set n_components, such as 1000, or pass X.compute()."
         )
-    from klr_fast._estimators.dask_data import DaskTable
+    from klr_fast._rows.dask.table import DaskTable
 
     table = DaskTable(X, y, weight, partial(_check_chunk, y_checks, name is None))
     estimator.n_features_in_ = table.n_features

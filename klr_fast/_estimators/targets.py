@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
-from klr_fast._estimators.table import Table, check_total
+from klr_fast._rows.table import Table, check_total
 from klr_fast._solver.problem import Expansion
 from klr_fast._typing import Array, Matrix
 
@@ -133,6 +133,10 @@ class ClassTargets:
         """Convert an earlier model to a start for the solver, if it has the same scores."""
         whole = len(self.present) == len(self.classes) and len(model.coef) == self.n_scores
         return model if whole and model.intercept.min() > _ABSENT else None
+
+
+def C_of(alpha: float) -> float:
+    return 1 / alpha if alpha else np.inf
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The cells of a search: scoring them, in parallel if asked, and reporting them."""
+"""The candidates of a search: scoring them, in parallel if asked, and reporting them."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,17 @@ from scipy.stats import rankdata
 from sklearn.utils.parallel import Parallel, delayed
 from tqdm import tqdm
 
-from klr_fast._search.folds import Folds, Trial
-from klr_fast._search.walk import Walk
+from klr_fast._search.folds import FoldFit, Folds
+from klr_fast._search.local_search import LocalSearch
 from klr_fast._slicing import spans
 
 
 class Grid:
-    """Cells are (i, j), steps of the penalty and of gamma: positions in the lists if given, else on
-    the walk's lattice, where (0, 0) is `origin`, a C and a gamma."""
+    """The candidates of a search, and their fits.
+
+    A candidate is (i, j), steps of the penalty and of gamma. They are positions in the lists if
+    those are given, and else on a lattice whose (0, 0) is `origin`, a C and a gamma.
+    """
 
     def __init__(
         self,
@@ -32,7 +35,7 @@ class Grid:
         self.folds, self.penalties, self.gammas = folds, penalties, gammas
         self.origin, self.n_jobs, self.verbose = origin, n_jobs, verbose
         self.sign = 1 if folds.penalty == "C" else -1
-        self.trials: dict[tuple[int, float], list[Trial]] = {}
+        self.fits: dict[tuple[int, float], list[FoldFit]] = {}
         self._bar: Any = None
 
     def penalty(self, i: int) -> float:
@@ -45,52 +48,55 @@ class Grid:
 
     def search(self, up_to_one: bool) -> None:
         fixed = None if self.penalties is None else list(range(len(self.penalties)))
-        walk, centre = Walk(self._evaluate, fixed, up_to_one), 4  # ten times the typical C
+        local, centre = LocalSearch(self._evaluate, fixed, up_to_one), 4  # ten times the typical C
         with tqdm(total=0, desc="search", unit="fit", disable=not self.verbose) as self._bar:
             if self.gammas is None:
-                walk.gammas(centre)
+                local.gammas(centre)
             else:
-                walk.columns(dict.fromkeys(range(len(self.gammas)), centre))
-            walk.refine()
+                local.columns(dict.fromkeys(range(len(self.gammas)), centre))
+            local.refine()
             if self.gammas is None:
-                walk.halve_gamma_step()
+                local.halve_gamma_step()
 
     def _evaluate(self, wanted: dict[float, list[int]]) -> dict[float, dict[int, float]]:
         paths = {
             j: sorted(new, key=lambda i: self.sign * self.penalty(i))
             for j, steps in wanted.items()
-            if (new := [i for i in steps if (i, j) not in self.trials])
+            if (new := [i for i in steps if (i, j) not in self.fits])
         }
         self._bar.total += len(self.folds.splits) * sum(map(len, paths.values()))
         self._run(paths)
         scores: dict[float, dict[int, float]] = {}
-        for (i, j), merit in self._merits().items():
-            scores.setdefault(j, {})[i] = merit
+        for (i, j), mean in self._mean_scores().items():
+            scores.setdefault(j, {})[i] = mean
         return scores
 
-    def _merits(self) -> dict[tuple[int, float], float]:
-        """Each cell's mean score, or -inf if it must not be chosen."""
-        # If the walk has ventured to a penalty so weak that fits stall, the refit would stall too.
+    def _mean_scores(self) -> dict[tuple[int, float], float]:
+        """Each candidate's mean score, or -inf if it must not be chosen."""
+        # A penalty so weak that the folds' fits stall would make the refit stall too.
         solved = {
-            cell: all(t.status != "stalled" for t in trials) for cell, trials in self.trials.items()
+            candidate: all(t.status != "stalled" for t in fits)
+            for candidate, fits in self.fits.items()
         }
         picky = self.penalties is None and any(solved.values())
-        merits = {}
-        for cell, trials in self.trials.items():
-            mean = float(np.mean([trial.score for trial in trials]))
-            merits[cell] = -np.inf if np.isnan(mean) or (picky and not solved[cell]) else mean
-        return merits
+        means = {}
+        for candidate, fits in self.fits.items():
+            mean = float(np.mean([fit.score for fit in fits]))
+            means[candidate] = (
+                -np.inf if np.isnan(mean) or (picky and not solved[candidate]) else mean
+            )
+        return means
 
     def _run(self, paths: dict[float, list[int]]) -> None:
         folds = self.folds
-        n_workers = min(effective_n_jobs(self.n_jobs), int(folds.settings.memory // folds.least))
+        n_workers = min(effective_n_jobs(self.n_jobs), int(folds.settings.budget // folds.least))
         jobs = [(j, folds) for j in paths]
         if n_workers == 1:
-            folds.on_trial = self._bar.update
-            results = (folds.evaluate(*self._cells(j, paths)) for j in paths)
+            folds.on_fit = self._bar.update
+            results = (folds.evaluate(*self._path(j, paths)) for j in paths)
         else:
             # A gamma's folds stay together, to share passes, unless workers would stand idle.
-            settings = replace(folds.settings, memory=folds.settings.memory / n_workers)
+            settings = replace(folds.settings, budget=folds.settings.budget / n_workers)
             n_splits = len(folds.splits)
             jobs = [
                 (j, replace(folds, splits=folds.splits[some], settings=settings, varied=False))
@@ -99,32 +105,34 @@ class Grid:
             ]
             as_they_come = self.verbose and get_active_backend()[0].supports_return_generator
             parallel = Parallel(n_workers, return_as="generator" if as_they_come else "list")
-            results = parallel(delayed(part.evaluate)(*self._cells(j, paths)) for j, part in jobs)
+            results = parallel(delayed(part.evaluate)(*self._path(j, paths)) for j, part in jobs)
         for (j, _), by_fold in zip(jobs, results, strict=True):
-            for i, trials in zip(paths[j], zip(*by_fold, strict=True), strict=True):
-                self.trials.setdefault((i, j), []).extend(trials)
-                self._bar.update(len(trials) * (n_workers > 1))
+            for i, fits in zip(paths[j], zip(*by_fold, strict=True), strict=True):
+                self.fits.setdefault((i, j), []).extend(fits)
+                self._bar.update(len(fits) * (n_workers > 1))
 
-    def _cells(self, j: float, paths: dict[float, list[int]]) -> tuple[Any, list[float]]:
+    def _path(self, j: float, paths: dict[float, list[int]]) -> tuple[Any, list[float]]:
         return self.gamma(j), [self.penalty(i) for i in paths[j]]
 
     def results(self, with_gamma: bool) -> dict[str, Any]:
         """Return `cv_results_`, with the keys and the order of GridSearchCV's."""
         way = self.sign if self.penalties is None else 1
-        cells = sorted(self.trials, key=lambda cell: (way * cell[0], cell[1]))
+        candidates = sorted(self.fits, key=lambda candidate: (way * candidate[0], candidate[1]))
         results: dict[str, Any] = {}
 
         def summarise(field: str, name: str) -> None:
-            values = np.array([[getattr(t, field) for t in self.trials[cell]] for cell in cells])
+            values = np.array(
+                [[getattr(t, field) for t in self.fits[candidate]] for candidate in candidates]
+            )
             if field == "score":
                 results.update({f"split{s}_{name}": column for s, column in enumerate(values.T)})
             results[f"mean_{name}"], results[f"std_{name}"] = values.mean(1), values.std(1)
 
         summarise("fit_time", "fit_time")
         summarise("score_time", "score_time")
-        columns = {self.folds.penalty: [self.penalty(i) for i, _ in cells]}
+        columns = {self.folds.penalty: [self.penalty(i) for i, _ in candidates]}
         if with_gamma:
-            columns["gamma"] = [self.gamma(j) for _, j in cells]
+            columns["gamma"] = [self.gamma(j) for _, j in candidates]
         for name, values in columns.items():
             numeric = all(isinstance(value, int | float) for value in values)
             column = np.fromiter(values, float if numeric else object)
@@ -132,7 +140,7 @@ class Grid:
         rows = zip(*columns.values(), strict=True)
         results["params"] = [dict(zip(columns, row, strict=True)) for row in rows]
         summarise("score", "test_score")
-        merits = self._merits()
-        means = np.array([merits[cell] for cell in cells])
+        scores = self._mean_scores()
+        means = np.array([scores[candidate] for candidate in candidates])
         results["rank_test_score"] = rankdata(-means, method="min").astype(np.int32)
         return results

@@ -20,7 +20,7 @@ from klr_fast._user_code import call_user
 
 
 def _neg_log_loss(model: Any, X: Any, y: Array, sample_weight: Array | None = None) -> float:
-    """As scikit-learn's scorer, but the labels are not checked anew in every cell, which would
+    """As scikit-learn's scorer, but the labels are not checked anew in every candidate, which would
     take a fifteenth of a search."""
     proba = model.predict_proba(X)
     own = proba[np.arange(len(y)), np.searchsorted(model.classes_, y)]

@@ -4,7 +4,7 @@ import numpy as np
 from sklearn.preprocessing import StandardScaler
 
 from klr_fast._estimators.kernel_choice import KernelChoice, checked_spread
-from klr_fast._estimators.table import LocalTable
+from klr_fast._rows.table import LocalTable
 from klr_fast._slicing import CHUNK_ENTRIES, spans
 
 # Enough rows to tell a kernel's order of magnitude.

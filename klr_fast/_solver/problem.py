@@ -1,13 +1,15 @@
 """What goes into a fit, and what comes out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from klr_fast._kernels.base import Kernel
 from klr_fast._losses import Loss
-from klr_fast._solver.descent import Point
+from klr_fast._rows.table import LocalTable, Table
+from klr_fast._solver import accuracy, tuning
 from klr_fast._typing import Array, Matrix
 
 #: How a fit ended: by the stopping rule, at the limit of iterations, at an observer's wish, or
@@ -15,27 +17,24 @@ from klr_fast._typing import Array, Matrix
 Status = Literal["converged", "max_iter", "stopped", "stalled"]
 Route = Literal["exact", "landmarks", "features", "direct"]
 
-# A loss with a kink is solved from at most this C upwards, a factor of ten at a time.
-_EASY_KINK = 100
-
 
 @dataclass(frozen=True)
 class Settings:
-    loss: Loss
     fit_intercept: bool
     tol: float
     max_iter: float
     seed: int
     #: The memory budget, in bytes.
-    memory: float
-    #: Whether the model is only to be scored. The gap's goal stays, but single rows may be less
-    #: still, the objective keeps its float32 digits, and rows without a coefficient are not cut.
-    trial: bool = False
+    budget: float
+    #: Whether the model is only to be scored. The gap's goal stays, but single predictions may be
+    #: less settled, the objective keeps its float32 digits, and no row is cut from the model.
+    for_scoring: bool = False
 
     @property
     def small_move(self) -> float:
         """A move of the predictions that shows them settled: 3e-4 at tol=1e-6."""
-        return (3 if self.trial else 0.3) * self.tol**0.5
+        factor = accuracy.SETTLED_MOVE_FOR_SCORING if self.for_scoring else accuracy.SETTLED_MOVE
+        return factor * self.tol**0.5
 
     def is_settled(self, scaled_gap: Any, moved: Any) -> Any:
         """The second half of the stopping rule, given the gap times the largest K(x, x).
@@ -44,8 +43,7 @@ class Settings:
         outlier does not shrink. So the gap must also be small in itself, which bounds every score,
         or the predictions must have stopped moving.
         """
-        # A score is off by at most sqrt(2 gap K(x, x)), and a probability by a quarter of that.
-        return (scaled_gap <= 8 * self.tol) | (moved <= self.small_move)
+        return (scaled_gap <= accuracy.GAP_PER_TOL * self.tol) | (moved <= self.small_move)
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,62 @@ class Expansion:
     support: Array | None = None
 
 
+class Encoding(Protocol):
+    """Maps a table's targets and weights to the solver's, of shapes (k, n) and (n,)."""
+
+    @property
+    def n_scores(self) -> int: ...
+
+    @property
+    def weight_scale(self) -> float:
+        """What the weights were divided by, to bring them near 1."""
+
+    def __call__(self, y: Array, weight: Array) -> tuple[Array, Array]: ...
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimise C * sum(weight * loss) + |f|^2 / 2, for each of the rising `Cs` in turn."""
+
+    table: Table
+    encoding: Encoding
+    kernel: Kernel
+    loss: Loss
+    #: Infinity stands for no penalty, which only the squared error allows.
+    Cs: Sequence[float]
+    settings: Settings
+    #: A number of landmarks, or their rows, to restrict f to.
+    landmarks: int | Matrix | None = None
+    #: A model to start from, if it is better than zero.
+    guess: Expansion | None = None
+
+    def bound(self) -> "Problem":
+        """Return the problem with the rows in the form that its kernel takes."""
+        if not isinstance(self.table, LocalTable):
+            return self
+        kernel, X = self.kernel.bind(self.table.X, self.table.objects)
+        return replace(self, kernel=kernel, table=replace(self.table, X=X))
+
+    @property
+    def k(self) -> int:
+        return self.encoding.n_scores
+
+    @property
+    def stages(self) -> list[tuple[float, bool]]:
+        """Each C for the encoded weights, with whether its result is wanted or only leads on.
+
+        At a large C each row that crosses the hinge's margin cuts a step short, unless the active
+        rows are known from a smaller C.
+        """
+        Cs = [C * self.encoding.weight_scale for C in self.Cs]
+        n_leading = int(np.ceil(np.log10(Cs[0] / tuning.EASY_KINK))) if self.loss.kinked else 0
+        leading = [(Cs[0] / 10**step, False) for step in range(n_leading, 0, -1)]
+        return [*leading, *((C, True) for C in Cs)]
+
+
 @dataclass
 class Progress:
-    """The work done towards one result. It outlives a solver, as when the precision changes."""
+    """The work done towards one result. It outlives a basis, as when the precision changes."""
 
     n_iter: int = 0
     #: Products with the whole kernel matrix.
@@ -95,8 +146,14 @@ class Result:
 class Observer:
     """Hears of a fit's progress. This one does nothing."""
 
-    def on_step(self, point: Point, model: Callable[[], Expansion]) -> bool:
-        """Hear of an iteration, and return whether to stop. `model` builds the model so far."""
+    def on_step(
+        self, objective: float, loss: float, correct: float, model: Callable[[], Expansion]
+    ) -> bool:
+        """Hear of an iteration, and return whether to stop.
+
+        `correct` is the weight of the rows that are classified correctly, and `model` builds the
+        model so far.
+        """
         return False
 
     def on_gap(self, objective: float, gap: float) -> None:
@@ -104,30 +161,3 @@ class Observer:
 
     def on_work(self, label: str, share: float) -> None:
         """Hear how far a long step between iterations has come."""
-
-
-@dataclass(frozen=True)
-class Task:
-    """One model to fit on shared rows, at each C in turn. Rows outside it have no weight."""
-
-    targets: Array
-    weight: Array
-    Cs: Sequence[float]
-    settings: Settings
-    observer: Observer
-    guess: Expansion | None = None
-    #: Whether to give every row its coefficient, even where the landmarks' alone would serve.
-    dense: bool = False
-    #: The rows' positions in the user's data, if some were left out.
-    positions: Array | None = None
-
-
-def stages(Cs: Sequence[float], loss: Loss) -> list[tuple[float, bool]]:
-    """List each C to solve for, with whether its result is wanted or it only leads to the next.
-
-    At a large C each row that crosses the hinge's margin cuts a step short, unless the active rows
-    are known from a smaller C.
-    """
-    n_leading = int(np.ceil(np.log10(Cs[0] / _EASY_KINK))) if loss.kinked else 0
-    leading = [(Cs[0] / 10**step, False) for step in range(n_leading, 0, -1)]
-    return [*leading, *((C, True) for C in Cs)]

@@ -1,0 +1,1 @@
+"""How much memory this process may use, and who shares it."""

@@ -1,0 +1,62 @@
+"""The constants on which the result's accuracy rests. Those of the float32 audit are in its file.
+
+Each is derived in its comment, or names a test that exercises it.
+"""
+
+# The stopping rule.
+
+#: A score is off by at most sqrt(2 gap K(x, x)), and a probability by a quarter of that. So a gap
+#: of this times tol, over the largest K(x, x), bounds every probability's error by sqrt(tol).
+GAP_PER_TOL = 8
+#: Predictions count as settled once they move less than this times sqrt(tol), which is under a
+#: third of the promise (test_probabilities_and_gap). A fit that is only scored, by a mean over many
+#: rows, may move ten times as much (test_every_cell_agrees_with_grid_search).
+SETTLED_MOVE, SETTLED_MOVE_FOR_SCORING = 0.3, 3
+#: The gap's goal follows the objective only up to this much for each row, since a large C inflates
+#: the objective but not the error that a probability may have (test_probabilities_and_gap).
+OBJECTIVE_PER_ROW = 20
+#: Up to this many basis values a fit goes on to rounding error, which is then nearly free.
+#: scikit-learn's checks compare weights with repeated rows to 1e-7 (test_check_estimator).
+POLISHED_ENTRIES = 4000
+#: With a Hessian of less than this trace outside the pivots, the dual point is that share from
+#: final there, and ridge can take it as its coefficients (test_several_targets_with_weights).
+NO_CURVATURE = 1e-3
+
+# Rounding errors in the basis.
+
+#: The least residual diagonal that may become a pivot, by item size. It is well above its own
+#: rounding error, which is about the precision times the root of the rank
+#: (test_noisy_labels_under_a_smooth_kernel).
+LEAST_PIVOT = {4: 3e-4, 8: 1e-13}
+#: A pivot far smaller than its rivals magnifies their rounding errors. Candidates stay above this
+#: share of the largest among all rows, and pivots above this share of the largest candidate, which
+#: bounds the condition number of a batch's factor by 100.
+LEAST_PIVOT_SHARE = 1e-4
+#: Directions whose squared norms are below this many units of rounding are mostly cancellation, and
+#: have their errors projected out (tools/check_float32.py).
+FAINT_UNITS = 1e4
+#: The largest error in a kernel's values, as a share of its diagonal, that is treated as rounding.
+#: Pivots stay ten times above the error, so a larger one would leave too few of them
+#: (test_a_slightly_indefinite_matrix_gets_the_shift_that_the_warning_states).
+MOST_NOISE = 1e-3
+#: Larger errors than this are not float64's own, so a shift of the diagonal may cure a stall
+#: (test_ridge_solves_for_the_matrix_given).
+FOREIGN_NOISE = 1e-9
+#: The share of ridge's penalty that must be left after a shift of the diagonal is taken from it.
+#: The weights grow by its inverse, so this costs under two digits.
+LEAST_PENALTY_LEFT = 0.02
+#: A column this many times the others' spread leaves them half of an inner product's 16 digits
+#: (test_linear_kernel_beside_an_unscaled_column).
+UNEVEN_COLUMNS = 1e4
+#: The preconditioner of a ridge search loses digits as C times the kernel's trace grows. This
+#: leaves it half of them.
+MOST_CONDITION = 1e8
+
+# Leaving float32.
+
+#: Rounding moves the scores in proportion to the norm of the dual point. Scaled to a probability
+#: error of 1e-3, no fit of tools/check_float32.py had a norm below 4,400.
+FLOAT32_NORM = 4000
+#: The share of the permitted gap that a float32 fit keeps back. The audit widens the gap by a
+#: tenth, and needs as much again for its other terms.
+FLOAT32_RESERVE = 0.2

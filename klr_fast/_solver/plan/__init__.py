@@ -1,0 +1,1 @@
+"""The choices that are made before a fit starts."""
