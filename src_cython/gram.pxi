@@ -42,6 +42,29 @@ def finish(
         apply_formula(&c_spec, &reduced[i, 0], reduced.shape[1], &out[i, 0])
 
 
+def combine(
+    str operation, double weight, const real[:, ::1] values, real[:, :] out,
+    int n_parts, int n_threads,
+):
+    """Assign, add or multiply `weight * values` into `out`, whose rows are contiguous."""
+    cdef bint adds = operation == "add", multiplies = operation == "multiply"
+    cdef Py_ssize_t m = values.shape[1], i, j
+    cdef real factor = <real>weight
+    cdef const real* source
+    cdef real* target
+    for i in prange(values.shape[0], nogil=True, schedule="static", num_threads=n_threads):
+        source, target = &values[i, 0], &out[i, 0]
+        if adds:
+            for j in range(m):
+                target[j] = target[j] + factor * source[j]
+        elif multiplies:
+            for j in range(m):
+                target[j] = target[j] * (factor * source[j])
+        else:
+            for j in range(m):
+                target[j] = factor * source[j]
+
+
 def mirror(real[:, ::1] K, int n_parts, int n_threads):
     """Copy the lower triangle of a square matrix onto the upper one."""
     cdef Py_ssize_t n = K.shape[0], number, band, start, i, j

@@ -14,7 +14,7 @@ from types import ModuleType
 import numpy as np
 
 from klr_fast._primitives import runtime
-from klr_fast._primitives.spec import Spec
+from klr_fast._primitives.spec import Operation, Spec
 from klr_fast._primitives.threads import (
     Team,
     callers_limits,
@@ -111,6 +111,11 @@ def gram(spec: Spec, X: Array, Y: Array, out: Array) -> None:
 def finish(spec: Spec, reduced: Array, out: Array) -> None:
     """Write the kernel's formula of `reduced` into `out`, which must be another array."""
     run(backend.finish, _team(out.size * (FORMULA_COST + READ_COST)), spec, *_aligned(reduced), out)
+
+
+def combine(operation: Operation, weight: float, values: Array, out: Array) -> None:
+    """Assign, add or multiply `weight * values` into `out`, whose rows must be contiguous."""
+    run(backend.combine, _team(out.size * READ_COST), operation, weight, *_aligned(values), out)
 
 
 def mirror(K: Array) -> None:

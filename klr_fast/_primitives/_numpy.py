@@ -14,7 +14,7 @@ from scipy.linalg import solve_triangular
 from scipy.spatial.distance import cdist
 
 from klr_fast._primitives.blas import hold_this_thread
-from klr_fast._primitives.spec import Spec
+from klr_fast._primitives.spec import Operation, Spec
 from klr_fast._typing import Array
 
 # Entries in a tile: it stays in the L2 cache, and the interpreter's share of the time is small.
@@ -112,6 +112,16 @@ def finish(spec: Spec, reduced: Array, out: Array, *team: int) -> None:
                 _formula(spec, out[rows])
 
     _run(work, len(out), *team)
+
+
+def combine(operation: Operation, weight: float, values: Array, out: Array, *team: int) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        if operation == "add":
+            out += weight * values
+        elif operation == "multiply":
+            out *= weight * values
+        else:
+            out[:] = weight * values
 
 
 def mirror(K: Array, *team: int) -> None:

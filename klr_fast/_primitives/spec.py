@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 Reduction = Literal["dot", "sqeuclidean", "manhattan", "sobolev"]
 Formula = Literal["identity", "exponential", "polynomial", "matern_1", "matern_3", "matern_5"]
+Operation = Literal["assign", "add", "multiply"]
 
 
 class Spec(NamedTuple):
