@@ -1,5 +1,6 @@
 """Exact kernel logistic regression, ridge and SVM for scikit-learn, on compiled kernels."""
 
+from klr_fast import kernels
 from klr_fast._estimators.classifiers import KernelLogisticRegression, KernelSVC
 from klr_fast._estimators.ridge import KernelRidge
 from klr_fast._info import __version__, build_info
@@ -18,6 +19,7 @@ __all__ = [
     "__version__",
     "build_info",
     "kernel_matmul",
+    "kernels",
     "pairwise_kernels",
     "rbf_kernel",
 ]

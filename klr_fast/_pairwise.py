@@ -1,6 +1,7 @@
 """The public kernel functions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,18 @@ from klr_fast._checks import (
     refuse_nat,
     result_dtype,
 )
+from klr_fast._estimators.kernel_choice import checked_spread
+from klr_fast._estimators.table import LocalTable
 from klr_fast._kernels import named
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
 from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._kernels.external import ObjectKernel, row_positions
+from klr_fast._kernels.features import Features
 from klr_fast._memory import free_memory, most_threads
 from klr_fast._slicing import count_rows, spans, take
 from klr_fast._typing import Array, Matrix
 from klr_fast._user_code import UserErrors
+from klr_fast.kernels import BaseKernel
 
 # From this many features, computing half of a symmetric matrix repays copying the other half.
 _MIRROR_FEATURES = 100
@@ -47,26 +52,50 @@ def _check_pair(X: Any, Y: Any, check: Callable[..., Matrix]) -> tuple[Matrix, M
     return rows, others
 
 
-def _named(
-    name: str, params: dict[str, Any], X: Any, Y: Any
+def _object(name: str, given: Any, params: dict[str, Any], drop_unknown: bool) -> BaseKernel:
+    """Return the kernel object for a name or an object. `params` then supplies an open gamma."""
+    kernel = named.as_object(given)
+    if kernel is None:
+        taken = named.PARAMETERS[name]
+    else:
+        taken = ("gamma",) * any(map(named.gamma_is_open, kernel._parts()))
+    if (unknown := sorted(set(params) - set(taken))) and not drop_unknown:
+        subject = f"The {name} kernel" if kernel is None else f"The kernel object {given!r}"
+        raise TypeError(f"{subject} takes no parameter {unknown}.")
+    if "gamma" in taken and isinstance(params.get("gamma"), str):
+        raise TypeError(
+            f"gamma must be a number, or one for each feature; got {params['gamma']!r}."
+        )
+    own = {key: params[key] for key in taken if key in params and key != "gamma"}
+    return named.CLASSES[name](**own) if kernel is None else kernel
+
+
+def _spread(Y: Matrix, columns: Array | None) -> float:
+    ones = np.ones(Y.shape[0])
+    return checked_spread(LocalTable(Y, ones, ones), columns=columns)
+
+
+def _built(
+    given: BaseKernel, gamma: Any, X: Any, Y: Any
 ) -> tuple[Kernel, Matrix, Matrix, np.dtype]:
-    """Return a named kernel, its checked rows, and the precision in which to evaluate it."""
+    """Return the kernel that computes, its checked rows, and the precision to evaluate it in."""
     names, (X, Y) = names_of(X), _check_pair(X, Y, check_rows)
-    if unknown := set(params) - set(named.PARAMETERS[name]):
-        raise TypeError(f"The {name} kernel takes no parameter {sorted(unknown)}.")
-    gamma = named.check_gamma(params.get("gamma"), name, X.shape[1], names)
-    named.check_shape(params)
-    kernel = named.named_kernel(name, **{**params, "gamma": gamma}).near(X, Y)
-    plain = np.ndim(gamma) == 0 and not (sparse.issparse(X) or sparse.issparse(Y))
+    features = Features(X.shape[1], names, partial(_spread, Y), gamma)
+    kernel = given._resolve(features)._compile().near(X, Y)
     # With a more extreme gamma, the distances that matter leave float32's range.
-    fits = plain and isinstance(kernel, CompiledKernel) and 1e-25 < gamma < 1e25
-    return kernel, X, Y, result_dtype(X, Y) if fits else FLOAT64
+    fits = (
+        isinstance(kernel, CompiledKernel)
+        and kernel.scale is None
+        and 1e-25 < kernel.spec.gamma < 1e25
+    )
+    dense = not (sparse.issparse(X) or sparse.issparse(Y))
+    return kernel, X, Y, result_dtype(X, Y) if fits and dense else FLOAT64
 
 
 def _function(
     function: Callable[..., Any], params: dict[str, Any], rowwise: bool, X: Any, Y: Any
 ) -> tuple[Kernel, Matrix, Matrix, np.dtype]:
-    """As `_named`, for a user's function of two rows, or of two blocks of them."""
+    """As `_built`, for a user's function of two rows, or of two blocks of them."""
     kernel, Y = named.function_kernel(function, params, rowwise), X if Y is None else Y
     if not (holds_objects(X) or holds_objects(Y)):
         return kernel, *_check_pair(X, Y, check_function_rows), FLOAT64
@@ -138,15 +167,17 @@ def pairwise_kernels(
     X : {array-like, sparse matrix} of shape (n, n_features)
     Y : {array-like, sparse matrix} of shape (m, n_features), default=None
         None stands for X.
-    metric : str or callable, default="linear"
-        "rbf", "laplacian", "matern", "linear", "poly" and "sobolev" are compiled. Any other name
-        of scikit-learn's works too, as does a function from two rows to a number.
+    metric : str, kernel object or callable, default="linear"
+        "rbf", "laplacian", "matern", "linear", "poly", "sobolev" and the objects of
+        `klr_fast.kernels` are compiled. Any other name of scikit-learn's works too, as does a
+        function from two rows to a number.
     filter_params : bool, default=False
-        Whether to drop the parameters that a named kernel does not take.
+        Whether to drop the parameters that a name or a kernel object does not take.
     n_jobs : int, default=None
         Workers for a callable. The compiled kernels follow ``OMP_NUM_THREADS``.
     **params
-        ``gamma``, ``degree``, ``coef0`` or ``nu``, as the kernel takes them.
+        ``gamma``, ``degree``, ``coef0`` or ``nu``, as the kernel takes them. A kernel object
+        takes only ``gamma``, for those of its parts that have none.
 
     Returns
     -------
@@ -166,9 +197,8 @@ def pairwise_kernels(
     if name is None:
         assert callable(metric)
         return _pair_by_pair(metric, params, X, Y, n_jobs)
-    if filter_params:
-        params = {key: params[key] for key in named.PARAMETERS[name] if key in params}
-    kernel, X, Y, working = _named(name, params, X, Y)
+    given = _object(name, metric, params, filter_params)
+    kernel, X, Y, working = _built(given, params.get("gamma"), X, Y)
     with primitives.own_cores(most_threads(None, 0)), np.errstate(over="ignore"):
         return _gram(kernel, X, Y, working)
 
@@ -213,8 +243,8 @@ def kernel_matmul(
     Y : {array-like, sparse matrix} of shape (m, n_features)
         None stands for X.
     V : array-like of shape (m,) or (m, k)
-    kernel : str or callable, default="rbf"
-        A name as in `pairwise_kernels`, or a function from two blocks of rows to their Gram block.
+    kernel : str, kernel object or callable, default="rbf"
+        As in `pairwise_kernels`, except that a function maps two blocks of rows to their matrix.
     **params
         The kernel's parameters.
 
@@ -236,7 +266,9 @@ def kernel_matmul(
         assert callable(kernel)
         built, X, Y, working = _function(kernel, params, False, X, Y)
     else:
-        built, X, Y, working = _named(name, params, X, Y)
+        built, X, Y, working = _built(
+            _object(name, kernel, params, False), params.get("gamma"), X, Y
+        )
     refuse_masked(V=V)
     floats = [np.float64, np.float32]
     V = refuse_nat("V", V, check_array(V, ensure_2d=False, dtype=floats, input_name="V"))

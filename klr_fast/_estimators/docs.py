@@ -6,21 +6,24 @@ from typing import TypeVar
 T = TypeVar("T", bound=type)
 
 _SHARED = {
-    "kernel": """kernel : str or callable, default=<kernel>
-        "rbf", "laplacian", "matern", "linear", "poly" or "sobolev", which are compiled; "cosine",
-        "chi2" or "precomputed"; one of scikit-learn's kernel functions, which stands for its name;
-        or a function of your own.""",
+    "kernel": """kernel : str, kernel object or callable, default=<kernel>
+        "rbf", "laplacian", "matern", "linear", "poly" or "sobolev", or an object of
+        `klr_fast.kernels`, which are compiled; "cosine", "chi2" or "precomputed"; one of
+        scikit-learn's kernel functions, which stands for its name, or of its Gaussian-process
+        kernels; or a function of your own.""",
     "gamma": """gamma : float, array-like, "scale", "auto" or None, default=<gamma>
         The kernel's coefficient. "scale" is ``1 / (n_features * X.var())`` with the variance
         weighted by ``sample_weight``; "auto" and None are ``1 / n_features`` (None is 1 for chi2).
-        The rbf, laplacian and matern kernels also take one value for each feature.""",
+        The rbf, laplacian, matern and poly kernels also take one value for each feature. A kernel
+        object takes it for those of its parts whose own gamma is None.""",
     "kernel_params": """degree : int, default=3
         Degree of the polynomial kernel.
     coef0 : float, default=<coef0>
         Constant of the polynomial kernel.
     kernel_params : dict, default=None
         Keyword arguments for a function. For a named kernel, any of its parameters, such as
-        ``{"nu": 2.5}`` for Matern; they take precedence over those above.
+        ``{"nu": 2.5}`` for Matern; they take precedence over those above. A kernel object has
+        its own parameters, and takes neither these nor ``degree`` and ``coef0``.
     fit_intercept : bool, default=<fit_intercept>
         Whether to add an unpenalised constant to each score.""",
     "class_weight": """class_weight : dict or "balanced", default=None
@@ -47,8 +50,9 @@ _SHARED = {
         linear classifier may hold the rows of ``coef_`` here instead.
     support_ : ndarray of shape (n_centres,) or (0,)
         The centres' positions among the training rows; empty if they are not training rows.
-    gamma_ : float, ndarray or None
-        The gamma used, if the kernel has one.
+    gamma_ : float, ndarray, dict or None
+        The gamma used, if the kernel has one. For a sum, product or multiple, a dict of its parts'
+        gammas, with the keys of its ``set_params``.
     n_iter_ : int
         L-BFGS steps taken; with an alpha for each target, the most that any of them took.
     fit_info_ : dict
@@ -83,7 +87,8 @@ _SHARED = {
     coef_ : ndarray of shape (n_features,) or (n_targets, n_features)
         The features' weights, for the linear kernel only.""",
     "search": """gammas : array-like or None, default=None
-        Values of gamma, which may include "scale". None searches for the range.
+        Values of gamma, which may include "scale". None searches for the range. A kernel object
+        takes them for those of its parts whose own gamma is None.
     cv : int, splitter or iterable, default=None
         As in ``GridSearchCV``; None is five folds, stratified for a classifier.
     scoring : str or callable, default=None

@@ -1,16 +1,23 @@
 """An estimator's kernel with every parameter resolved, in plain values that can be pickled."""
 
+import copy
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from klr_fast._estimators.table import Table
-from klr_fast._kernels import named
+from klr_fast._estimators.table import Encoder, Table
+from klr_fast._kernels import gaussian_process, named
 from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel, ObjectKernel
-from klr_fast._typing import Array
+from klr_fast._kernels.features import Features, check_gamma_text
+from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans
+from klr_fast._solver.rows import Rows
+from klr_fast._typing import Array, Matrix
+from klr_fast.kernels import BaseKernel, _Single
 
 # Below this standard deviation, squared distances underflow and their gamma overflows.
 LEAST_SPREAD = 1e-150
@@ -20,35 +27,74 @@ LEAST_SPREAD = 1e-150
 class KernelChoice:
     """What a model stores of its kernel."""
 
-    #: A kernel's name, or the user's function.
+    #: The name of a kernel's class and its resolved arguments, or a user's function and its own.
     source: Any
     params: dict[str, Any]
     #: Whether the function takes single rows, and whether those are objects, such as strings.
     rowwise: bool = False
     objects: bool = False
+    #: For a search, and not stored: the parts that took the estimator's gamma, and whether any
+    #: gamma is "scale", and so depends on the rows.
+    open_parts: tuple[_Single, ...] = ()
+    depends_on_rows: bool = False
+
+    @cached_property
+    def resolved(self) -> BaseKernel | None:
+        """The kernel object, unless the kernel is a user's function or precomputed."""
+        if callable(self.source) or self.source == "precomputed":
+            return None
+        return named.CLASSES[self.source](**self.params)
 
     @cached_property
     def kernel(self) -> Kernel:
-        if callable(self.source):
-            function = named.function_kernel(self.source, self.params, self.rowwise)
-            return ObjectKernel(function) if self.objects else function
+        if self.resolved is not None:
+            return self.resolved._compile()
         if self.source == "precomputed":
             return MatrixKernel()
-        return named.named_kernel(self.source, **self.params)
+        function = named.function_kernel(self.source, self.params, self.rowwise)
+        return ObjectKernel(function) if self.objects else function
 
     @property
     def has_gamma(self) -> bool:
         """Whether the kernel takes the estimator's gamma. A user's function never does."""
-        return "gamma" in self.params and not callable(self.source)
+        return bool(self.open_parts)
 
     @property
-    def gamma(self) -> float | Array | None:
-        gamma = self.params.get("gamma")
-        return gamma if isinstance(gamma, float | np.ndarray) else None
+    def gamma(self) -> Any:
+        """The gamma used. For a composite kernel it is a dict, with the keys of `set_params`."""
+        if self.resolved is None or isinstance(self.resolved, _Single):
+            gamma = self.params.get("gamma")
+            return gamma if isinstance(gamma, float | np.ndarray) else None
+        params = self.resolved.get_params()
+        return {key: params[key] for key in params if key.endswith("__gamma")} or None
 
 
-def checked_spread(table: Table, least: float = LEAST_SPREAD) -> float:
+def _sum_on_columns(
+    X: Matrix, y: Array, weight: Array, columns: Array, function: Callable[..., Any], *args: Any
+) -> Any:
+    steps = spans(len(weight), CHUNK_ENTRIES / 8 / row_width(X))
+    return sum(function(X[rows][:, columns], y[rows], weight[rows], *args) for rows in steps)
+
+
+@dataclass
+class _SomeColumns(Table):
+    """Some columns of a table, for summaries that are sums over its rows."""
+
+    table: Table
+    columns: Array
+
+    def each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        return self.table.each(_sum_on_columns, self.columns, function, *args)
+
+    def rows(self, encode: Encoder, seed: int) -> Rows:
+        raise NotImplementedError
+
+
+def checked_spread(
+    table: Table, least: float = LEAST_SPREAD, columns: Array | None = None
+) -> float:
     """Return the standard deviation of X's entries, unless it is too small to compute with."""
+    table = table if columns is None else _SomeColumns(table, columns)
     spread = float(table.weight_and_spread(of_targets=False)[2])
     if 0 < spread < least:
         raise ValueError(
@@ -58,37 +104,68 @@ def checked_spread(table: Table, least: float = LEAST_SPREAD) -> float:
     return spread
 
 
-def resolve_gamma(gamma: Any, name: str, table: Table) -> float | Array:
-    """Turn "scale", "auto" and None into numbers, and check the others."""
-    if not isinstance(gamma, str):
-        return named.check_gamma(gamma, name, table.n_features, table.names)
-    if gamma == "auto":
-        return 1 / table.n_features
-    spread = checked_spread(table)
-    return 1 / (table.n_features * spread**2) if spread else 1.0
+def refuse_unused(estimator: Any, names: list[str]) -> None:
+    """Refuse values that were given for these parameters beside a kernel object."""
+    if named.as_object(estimator.kernel) is None:
+        return
+    defaults = inspect.signature(type(estimator)).parameters
+    for name in (name for name in names if name in defaults):
+        value = getattr(estimator, name)
+        is_default = np.isscalar(value) and value == defaults[name].default
+        if not (is_default or value is None or (isinstance(value, dict) and not value)):
+            hint = "gamma" in name and ", or leave its gamma None"
+            raise ValueError(
+                f"{name}={value!r} would have no effect on the kernel {estimator.kernel!r}. Drop "
+                f"it, and set the kernel object's own parameters{hint or ''}."
+            )
+
+
+def _of_name(name: str, estimator: Any, extra: dict[str, Any]) -> BaseKernel:
+    """Return the object for a name. Its gamma is left open."""
+    given = {"degree": estimator.degree, "coef0": estimator.coef0} | extra | {"gamma": None}
+    return named.CLASSES[name](
+        **{key: given[key] for key in named.PARAMETERS[name] if key in given}
+    )
+
+
+def _resolve(kernel: BaseKernel, gamma: Any, table: Table) -> KernelChoice:
+    spread = partial(checked_spread, table, LEAST_SPREAD)
+    resolved = kernel._resolve(Features(table.n_features, table.names, spread, gamma))
+    open_parts, gammas = [], []
+    for given, part in zip(kernel._parts(), resolved._parts(), strict=True):
+        if culprit := part._why_indefinite():
+            raise ValueError(
+                f"{culprit} is not positive semi-definite, so the problem has no minimum. "
+                "Choose another kernel, such as 'rbf'."
+            )
+        is_open = named.gamma_is_open(given)
+        open_parts += [part] * is_open
+        gammas.append(gamma if is_open else getattr(given, "gamma", None))
+    return KernelChoice(
+        resolved._name,
+        resolved._params(),
+        open_parts=tuple(open_parts),
+        depends_on_rows=any(isinstance(value, str) and value == "scale" for value in gammas),
+    )
 
 
 def choose_kernel(estimator: Any, gamma: Any, table: Table, rowwise: bool) -> KernelChoice:
     """Read the kernel's parameters from an estimator."""
-    name, extra = named.name_of(estimator.kernel), estimator.kernel_params or {}
+    given, extra = estimator.kernel, estimator.kernel_params or {}
+    name = named.name_of(given)
     if not isinstance(extra, dict):
         raise TypeError(f"kernel_params must be a dict or None; got {extra!r}.")
-    for value in (gamma, extra.get("gamma") if name else None):
-        if isinstance(value, str) and value not in ("scale", "auto"):
-            raise ValueError(f"gamma must be 'scale', 'auto' or a number; got {value!r}.")
+    check_gamma_text(gamma)
     if name is None:
-        return KernelChoice(estimator.kernel, dict(extra), rowwise, table.objects is not None)
-    taken = named.PARAMETERS.get(name, ())
-    if unknown := [key for key in extra if key not in taken]:
+        # Users change such a kernel in place, which must not change the model.
+        function = copy.deepcopy(given) if gaussian_process.is_kernel(given) else given
+        return KernelChoice(function, dict(extra), rowwise, table.objects is not None)
+    if (kernel := named.as_object(given)) is not None:
+        has_gamma = any(map(named.gamma_is_open, kernel._parts()))
+        refuse_unused(estimator, ["degree", "coef0", "kernel_params", *["gamma"] * (not has_gamma)])
+        return _resolve(kernel, gamma, table)
+    if unknown := [key for key in extra if key not in named.PARAMETERS.get(name, ())]:
         raise ValueError(f"kernel_params has {unknown}, unknown to the {name} kernel.")
-    given = {"gamma": gamma, "degree": estimator.degree, "coef0": estimator.coef0}
-    params = {key: value for key, value in given.items() if key in taken} | extra
-    if "gamma" in params:
-        params["gamma"] = resolve_gamma(params["gamma"], name, table)
-    named.check_shape(params)
-    if culprit := named.why_indefinite(name, params):
-        raise ValueError(
-            f"{culprit} is not positive semi-definite, so the problem has no minimum. "
-            "Choose another kernel, such as 'rbf'."
-        )
-    return KernelChoice(name, params)
+    if name == "precomputed":
+        return KernelChoice(name, {})
+    return _resolve(_of_name(name, estimator, extra), extra.get("gamma", gamma), table)

@@ -83,7 +83,7 @@ class Predictor(BaseEstimator):
         return self._fitted.support
 
     @property
-    def gamma_(self) -> float | Array | None:
+    def gamma_(self) -> float | Array | dict[str, Any] | None:
         """The gamma used, if the kernel has one."""
         return self._fitted.choice.gamma
 

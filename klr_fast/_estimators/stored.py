@@ -4,8 +4,9 @@ A state is a dict of built-in values, arrays and the user's own objects:
 
 - "parameters": the constructor's arguments.
 - "fitted": those of `FITTED` that the estimator has.
-- "model": the fields of its `Model`, or None. The kernel is a dict of `KernelChoice`'s fields, and
-  the centres are kept in the narrowest type that holds them exactly, with "dtype" to restore.
+- "model": the fields of its `Model`, or None. The kernel is a dict of `_KERNEL`, in which a
+  composite's operands are resolved objects of `klr_fast.kernels`. The centres are kept in the
+  narrowest type that holds them exactly, with "dtype" to restore.
 - "other": what others have put on the estimator, such as scikit-learn's metadata requests.
 """
 
@@ -17,6 +18,7 @@ from scipy import sparse
 
 from klr_fast._estimators.kernel_choice import KernelChoice
 from klr_fast._estimators.model import Model
+from klr_fast._kernels.features import Features
 from klr_fast._slicing import CHUNK_ENTRIES, count_rows, spans
 from klr_fast._typing import Array
 
@@ -34,6 +36,8 @@ FITTED = (
 #: The keys of `fit_info_`.
 FIT_INFO = ("status", "route", "precision", "kernel_products", "planned_memory", "diagonal_shift")
 
+#: The fields of a `KernelChoice` that are stored.
+_KERNEL = ("source", "params", "rowwise", "objects")
 _NARROW_TYPES = ("u1", "i1", "i2", "u2", "f4", "i4")
 
 
@@ -47,13 +51,10 @@ def _narrowest(values: Array) -> Array:
     return values
 
 
-def _values(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in fields(record)}
-
-
 def _pack_model(model: Model) -> dict[str, Any]:
-    state = _values(model)
-    state["kernel"], state["dtype"], centres = _values(state.pop("choice")), None, model.centres
+    state = {field.name: getattr(model, field.name) for field in fields(Model)[1:]}
+    state["kernel"] = {name: getattr(model.choice, name) for name in _KERNEL}
+    state["dtype"], centres = None, model.centres
     if not model.choice.objects and centres.dtype == np.float64 and centres.size:
         state["dtype"] = "float64"
         if sparse.issparse(centres):
@@ -88,7 +89,7 @@ def _require(state: Any, names: Any, part: str) -> None:
 
 def _unpack_model(state: Any) -> Model:
     _require(state, ["dtype", "kernel", *(field.name for field in fields(Model)[1:])], "model")
-    _require(state["kernel"], [field.name for field in fields(KernelChoice)], "kernel")
+    _require(state["kernel"], _KERNEL, "kernel")
     values = dict(state)
     values["choice"] = KernelChoice(**values.pop("kernel"))
     if dtype := values.pop("dtype"):
@@ -132,13 +133,25 @@ def _migrate_format_1(state: dict[str, Any]) -> dict[str, Any]:
     return attributes | {"_model": model, "fit_info_": dict.fromkeys(FIT_INFO)}
 
 
+def _check_kernel(choice: KernelChoice, n_features: Any) -> None:
+    """Refuse a kernel unless resolving it again succeeds and changes nothing."""
+    try:
+        kernel = choice.resolved
+        again = kernel and kernel._resolve(Features(n_features, None, lambda columns: 1.0))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(f"its kernel is not valid ({error!r})") from error
+    if again != kernel:
+        raise _damaged(f"its kernel {kernel!r} has parameters that no fit has resolved")
+
+
 def _check(model: Model, attributes: dict[str, Any]) -> None:
     """Refuse parts that do not agree, since the compiled loops would read beyond their ends."""
     _require(
         attributes, [*ALWAYS_FITTED, *["n_features_in_"] * (not model.choice.objects)], "state"
     )
     k, m, d = np.size(model.intercept), count_rows(model.centres), attributes.get("n_features_in_")
-    precomputed, gamma = model.choice.kernel.pairwise, model.choice.params.get("gamma")
+    _check_kernel(model.choice, d)
+    precomputed = model.choice.kernel.pairwise
     shapes: dict[str, tuple[Any, tuple[Any, ...]]] = {
         "intercept_": (model.intercept, (k,)),
         "dual_coef_": (model.coef, (k, m)),
@@ -149,8 +162,6 @@ def _check(model: Model, attributes: dict[str, Any]) -> None:
         shapes["support_"] = model.support, (m,)
     if model.choice.kernel.linear:
         shapes["coef_"] = model.weights, (k, d)
-    if isinstance(gamma, np.ndarray) and not callable(model.choice.source):
-        shapes["gamma_"] = gamma, (d,)
     for name, length in [("classes_", max(k, 2)), ("feature_names_in_", d)]:
         if name in attributes:
             shapes[name] = attributes[name], (length,)

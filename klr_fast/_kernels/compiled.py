@@ -30,11 +30,12 @@ def _check_unit_cube(X: Matrix) -> None:
 
 @dataclass(frozen=True)
 class CompiledKernel(Kernel):
-    """The kernel `spec` of the points (x - origin) * scale."""
+    """The kernel `spec` of the points (x[columns] - origin) * scale."""
 
     spec: Spec
     origin: Array | None = None
     scale: Array | None = None
+    columns: Array | None = None
 
     trusted = True
 
@@ -44,18 +45,34 @@ class CompiledKernel(Kernel):
 
     @property
     def linear(self) -> bool:  # type: ignore[override]
-        return (self.spec.reduction, self.spec.formula) == ("dot", "identity")
+        is_dot = (self.spec.reduction, self.spec.formula) == ("dot", "identity")
+        return is_dot and self.columns is None
+
+    @property
+    def _converts(self) -> bool:
+        return not (self.origin is None and self.scale is None and self.columns is None)
+
+    def _own(self, values: Matrix) -> Matrix:
+        """Take this kernel's columns of some rows, or of one."""
+        if self.columns is None:
+            return values
+        return values[:, self.columns] if sparse.issparse(values) else values.take(self.columns, -1)
+
+    def _width(self, X: Matrix) -> int:
+        return X.shape[1] if self.columns is None else len(self.columns)
 
     def points(self, X: Matrix, dtype: np.dtype = FLOAT64) -> Matrix:
         if self.spec.reduction == "sobolev":
-            _check_unit_cube(X)
-        if self.origin is None and self.scale is None:
+            _check_unit_cube(self._own(X))
+        if not self._converts:
             return super().points(X, dtype)
         if sparse.issparse(X):
-            return super().points(X) @ sparse.diags_array(self.scale, format="csr")
-        P = np.empty(X.shape, dtype)
+            P = super().points(self._own(X))
+            return P if self.scale is None else P @ sparse.diags_array(self.scale, format="csr")
+        P = np.empty((len(X), self._width(X)), dtype)
+        origin = 0 if self.origin is None else self.origin
         for rows in spans(len(X), CHUNK_ENTRIES / 8 / X.shape[1]):
-            part = np.subtract(X[rows], 0 if self.origin is None else self.origin, dtype=FLOAT64)
+            part = np.subtract(self._own(X[rows]), origin, dtype=FLOAT64)
             P[rows] = part if self.scale is None else part * self.scale
         return P
 
@@ -72,11 +89,11 @@ class CompiledKernel(Kernel):
     def _origin(self, X: Array, dtype: np.dtype) -> Array | None:
         """Centring saves digits when points are rounded, and keeps many features on BLAS."""
         if dtype == FLOAT32:  # if this erases differences, the audit of the model finds out
-            return np.median(X[:: len(X) // 64 + 1] * 1.0, axis=0)
-        if self.scale is None and X.shape[1] <= 16:
+            return np.median(self._own(X[:: len(X) // 64 + 1]) * 1.0, axis=0)
+        if self.scale is None and self._width(X) <= 16:
             return None
         # No row is further from this point than from zero, so none loses digits.
-        origin = np.clip(0.0, X.min(axis=0), X.max(axis=0))
+        origin = self._own(np.clip(0.0, X.min(axis=0), X.max(axis=0)))
         return origin if origin.any() else None
 
     def is_bounded(self, X: Matrix, Y: Matrix) -> bool:
@@ -85,25 +102,26 @@ class CompiledKernel(Kernel):
         if self.spec.reduction == "sobolev":
             return X.shape[1] < 250  # (4/3)^250 is within float32
         x, y = (max(float(P.max()), -float(P.min())) for P in (X, Y))
-        base = max(1, self.spec.gamma) * X.shape[1] * x * y + abs(self.spec.coef0) + 1
+        gamma = self.spec.gamma if self.scale is None else float(self.scale.max()) ** 2
+        base = max(1, gamma) * X.shape[1] * x * y + abs(self.spec.coef0) + 1
         return np.log10(base) * (1 if self.linear else max(1, self.spec.degree)) < 37
 
     def near(self, X: Matrix, Y: Matrix) -> Kernel:
-        if self.scale is None or sparse.issparse(X) or sparse.issparse(Y):
+        if self.scale is None or not self.stationary or sparse.issparse(X) or sparse.issparse(Y):
             return self
         # Scaling rounds each feature, and would blur the differences of rows far from the origin.
-        if np.abs(Y[0] * self.scale).max() < _FAR:
+        if np.abs(self._own(Y[0]) * self.scale).max() < _FAR:
             return self
         # No row is further from this point than from zero. From an outlier, all others would be.
-        return replace(self, origin=np.clip(0.0, Y.min(axis=0), Y.max(axis=0)))
+        return replace(self, origin=self._own(np.clip(0.0, Y.min(axis=0), Y.max(axis=0))))
 
     def is_ready(self, X: Matrix, dtype: np.dtype) -> bool:
-        return self.origin is None and self.scale is None and super().is_ready(X, dtype)
+        return not self._converts and super().is_ready(X, dtype)
 
     def cost(self, X: Matrix) -> float:
         if sparse.issparse(X):
             return sparse_rows.cost(self.spec, X)
-        return X.shape[1] + primitives.FORMULA_COST
+        return self._width(X) + primitives.FORMULA_COST
 
     def rows_per_step(self, X: Matrix, Y: Matrix, dtype: np.dtype) -> float:
         if sparse.issparse(X) or sparse.issparse(Y):

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics.pairwise import kernel_metrics
 
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite, diagonal_of
 from klr_fast._slicing import count_rows, row_width, take_rows
@@ -37,6 +39,18 @@ class FunctionKernel(Kernel):
 
     def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
         _write(self.function(X.copy(), Y.copy()), out)  # it may write to its arguments
+
+
+def _on_columns(function: Callable[[Any, Any], Any], columns: Array, X: Matrix, Y: Matrix) -> Any:
+    return function(X[:, columns], Y[:, columns])
+
+
+def scikit_learn_kernel(name: str, columns: Array | None, **params: Any) -> Kernel:
+    """Return the kernel that scikit-learn's function of this name evaluates."""
+    if np.ndim(params.get("gamma")):
+        raise ValueError(f"This {name} kernel takes one gamma, not one for each feature.")
+    function = partial(kernel_metrics()[name], **{key: float(params[key]) for key in params})
+    return FunctionKernel(function if columns is None else partial(_on_columns, function, columns))
 
 
 @dataclass(frozen=True)

@@ -1,46 +1,76 @@
-"""From the names, functions and parameters that users give to a kernel."""
+"""From the names, functions and objects that users give to a kernel object."""
 
-import numbers
 from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 from sklearn.metrics import pairwise
 
-from klr_fast._checks import check_real, order_by_name
+from klr_fast import kernels
+from klr_fast._checks import check_real
+from klr_fast._kernels import gaussian_process
 from klr_fast._kernels.base import Kernel
-from klr_fast._kernels.compiled import CompiledKernel
-from klr_fast._kernels.external import FunctionKernel, UserKernel
-from klr_fast._primitives import Spec
+from klr_fast._kernels.external import FunctionKernel, UserKernel, scikit_learn_kernel
+from klr_fast._kernels.features import Features
 from klr_fast._slicing import each_row
 from klr_fast._typing import Array
+from klr_fast.kernels import BaseKernel, _Single, _WithGamma
 
-_COMPILED = {
-    "rbf": Spec("sqeuclidean", "exponential"),
-    "laplacian": Spec("manhattan", "exponential"),
-    "matern": Spec("sqeuclidean", "matern_3"),
-    "linear": Spec("dot", "identity"),
-    "poly": Spec("dot", "polynomial"),
-    "polynomial": Spec("dot", "polynomial"),
-    "sobolev": Spec("sobolev", "identity"),
-}
-_MATERN: dict[float, Any] = {0.5: "matern_1", 1.5: "matern_3", 2.5: "matern_5"}
 
-#: Each kernel's parameters.
+class _Uncompiled(_Single):
+    """A kernel that has a name but no public class, and that scikit-learn evaluates."""
+
+    def _compile(self) -> Kernel:
+        return scikit_learn_kernel(self._name, **self._params())
+
+
+class _Indefinite(_Uncompiled):
+    def _why_indefinite(self) -> str:
+        return f"The {self._name} kernel"
+
+
+class _Cosine(_Uncompiled):
+    _name = "cosine"
+
+
+class _AdditiveChi2(_Indefinite):
+    _name = "additive_chi2"
+
+
+@dataclass(eq=False, repr=False)
+class _Chi2(_Uncompiled, _WithGamma):
+    # Its distance has the units of the features, as Manhattan distance has.
+    _name, _reduction = "chi2", "manhattan"
+
+    def _resolve(self, features: Features) -> Self:
+        return super()._resolve(replace(features, gamma=1) if features.gamma is None else features)
+
+
+@dataclass(eq=False, repr=False)
+class _Sigmoid(_Indefinite, _WithGamma):
+    coef0: float = 1.0
+
+    _name = "sigmoid"
+
+    def _check(self) -> None:
+        check_real(self.coef0, "coef0")
+
+
+_PUBLIC = [getattr(kernels, name) for name in kernels.__all__ if name != "BaseKernel"]
+
+#: The class of each name in a stored model.
+CLASSES: dict[str, type[BaseKernel]] = {
+    cls._name: cls for cls in [*_PUBLIC, _Cosine, _Chi2, _Sigmoid, _AdditiveChi2]
+} | {"polynomial": kernels.Polynomial}
+
+#: The parameters of each name that users can give.
 PARAMETERS = {
-    "rbf": ("gamma",),
-    "laplacian": ("gamma",),
-    "matern": ("gamma", "nu"),
-    "linear": (),
-    "poly": ("gamma", "degree", "coef0"),
-    "polynomial": ("gamma", "degree", "coef0"),
-    "sobolev": (),
-    "cosine": (),
-    "chi2": ("gamma",),
-    "sigmoid": ("gamma", "coef0"),
-    "additive_chi2": (),
+    name: tuple(field.name for field in fields(cls) if field.name != "columns")
+    for name, cls in CLASSES.items()
+    if issubclass(cls, _Single)
 }
 
 #: Kernel functions that stand for a name.
@@ -49,74 +79,34 @@ FUNCTIONS: dict[Callable[..., Any], str] = {
 }
 
 
+def as_object(kernel: object) -> BaseKernel | None:
+    """Return a kernel object, or the equal of a Gaussian-process kernel; None for anything else."""
+    return kernel if isinstance(kernel, BaseKernel) else gaussian_process.convert(kernel)
+
+
 def name_of(kernel: object) -> str | None:
-    """Return the name of a kernel or of a known kernel function, and None for other functions."""
+    """Return the name that a kernel stands for, or None for a user's function.
+
+    It is "object" for a kernel object that no name can express.
+    """
     if isinstance(kernel, str):
         if kernel not in PARAMETERS and kernel != "precomputed":
             raise ValueError(
                 f"Unknown kernel {kernel!r}. Choose from {[*PARAMETERS, 'precomputed']}."
             )
         return kernel
+    if (found := as_object(kernel)) is not None:
+        return found._name if isinstance(found, _Single) and found.columns is None else "object"
+    if isinstance(kernel, type) and issubclass(kernel, BaseKernel):
+        raise TypeError(f"kernel must be an object, not its class: write {kernel.__name__}().")
     if not callable(kernel):
-        raise TypeError(f"kernel must be a name or a function; got {kernel!r}.")
+        raise TypeError(f"kernel must be a name, a kernel object or a function; got {kernel!r}.")
     return next((name for function, name in FUNCTIONS.items() if function is kernel), None)
 
 
-def check_gamma(gamma: Any, name: str, n_features: int, columns: list[Any] | None) -> float | Array:
-    """Return gamma as a number, or as one for each feature, in the order of the `columns` if both
-    have names. None is the kernel's own default."""
-    if gamma is None:
-        return 1.0 if name == "chi2" else 1 / n_features
-    if isinstance(gamma, numbers.Real | str):
-        return check_real(gamma, "gamma", 0, 1e300)
-    if np.asarray(gamma).dtype.kind not in "fiub":
-        raise TypeError(f"gamma must be a number, or one for each feature; got {gamma!r}.")
-    values = np.array(gamma, dtype=np.float64)
-    if values.ndim == 0:
-        return check_real(float(values), "gamma", 0, 1e300)
-    if name not in ("rbf", "laplacian", "matern"):
-        raise ValueError(f"The {name} kernel takes one gamma, not one for each feature.")
-    if values.shape != (n_features,) or not np.all((values >= 0) & np.isfinite(values)):
-        raise ValueError(
-            f"gamma must be one number or {n_features}, one for each feature, all finite and "
-            f"not negative; got {gamma!r}."
-        )
-    return values[order_by_name(gamma, columns, "gamma")]
-
-
-def why_indefinite(name: str, params: dict[str, Any]) -> str | None:
-    """Say why no model can be fitted with this kernel, if that is so."""
-    if name in ("sigmoid", "additive_chi2"):
-        return f"The {name} kernel"
-    if "degree" in params and (params["coef0"] < 0 or params["degree"] % 1):
-        return "A polynomial kernel with a negative coef0 or a fractional degree"
-    return None
-
-
-def check_shape(params: dict[str, Any]) -> None:
-    """Check a named kernel's parameters other than gamma."""
-    check_real(params.get("degree", 3), "degree", 0, 1000)
-    check_real(params.get("coef0", 1), "coef0")
-    nu = params.get("nu", 1.5)
-    if not isinstance(nu, numbers.Real) or nu not in _MATERN:
-        raise ValueError(f"The Matern kernel's nu must be 0.5, 1.5 or 2.5; got {nu!r}.")
-
-
-def named_kernel(
-    name: str, gamma: float | Array = 1.0, degree: float = 3, coef0: float = 1.0, nu: float = 1.5
-) -> Kernel:
-    """Build a kernel from parameters that have passed `check_gamma` and `check_shape`."""
-    degree, coef0 = float(degree), float(coef0)
-    if name not in _COMPILED or degree % 1:
-        given = {"gamma": gamma, "degree": degree, "coef0": coef0}
-        params = {key: given[key] for key in PARAMETERS[name]}
-        return FunctionKernel(partial(pairwise.kernel_metrics()[name], **params))
-    reduction, formula = _COMPILED[name][:2]
-    formula = _MATERN[float(nu)] if name == "matern" else formula
-    if isinstance(gamma, np.ndarray):
-        scale = gamma if name == "laplacian" else np.sqrt(gamma)
-        return CompiledKernel(Spec(reduction, formula), scale=scale)
-    return CompiledKernel(Spec(reduction, formula, gamma, coef0, int(degree)))
+def gamma_is_open(part: _Single) -> bool:
+    """Whether this kernel leaves its gamma to the estimator or the function that it is given to."""
+    return isinstance(part, _WithGamma) and part.gamma is None
 
 
 def _pair_by_pair(function: Callable[[Any, Any], Any], A: Any, B: Any) -> Array:
@@ -135,6 +125,6 @@ def function_kernel(
     function: Callable[..., Any], params: dict[str, Any], rowwise: bool
 ) -> FunctionKernel:
     """Wrap a user's function of two blocks of rows, or of two rows."""
-    if rowwise:
+    if rowwise and not gaussian_process.is_kernel(function):  # which always takes blocks
         return UserKernel(partial(_pair_by_pair, partial(function, **params)), 1e6)
     return UserKernel(partial(function, **params))

@@ -16,7 +16,7 @@ from klr_fast._checks import is_dask
 from klr_fast._estimators.base import KernelModel
 from klr_fast._estimators.classifiers import KernelLogisticRegression, LogisticModel, check_C
 from klr_fast._estimators.docs import with_shared_docs
-from klr_fast._estimators.kernel_choice import choose_kernel
+from klr_fast._estimators.kernel_choice import choose_kernel, refuse_unused
 from klr_fast._estimators.reading import read_table
 from klr_fast._estimators.ridge import KernelRidge, RidgeModel, check_alpha
 from klr_fast._estimators.table import LocalTable
@@ -175,6 +175,7 @@ class Search(KernelModel):
         choice, seed = choices[0][1], folds.settings.seed
         choice.kernel.bind(table.X, None)  # checks the shape of a precomputed matrix
         if not choice.has_gamma:
+            refuse_unused(self, ["gammas"])
             gammas = ["auto"]
         elif "gamma" in (plain.kernel_params or {}):
             raise ValueError("A search takes gamma from gammas, not from kernel_params.")
@@ -182,7 +183,7 @@ class Search(KernelModel):
         folds.plan(choices)
         origin = (
             1.0 if penalties else typical_C(choice, table, seed),
-            1.0 if gammas else typical_gamma(choice.source, table),
+            1.0 if gammas else typical_gamma(choice, table),
         )
         grid = Grid(folds, penalties, gammas, origin, self.n_jobs, bool(self.verbose))
         scoring = self.scoring or ("neg_log_loss" if is_classifier(self) else "r2")

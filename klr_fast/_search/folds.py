@@ -132,7 +132,7 @@ class Folds:
 
     def _shares(self, gamma: Any, choice: KernelChoice) -> bool:
         """Whether folds share a kernel matrix. "scale" and landmarks are a fold's own."""
-        own_gamma = isinstance(gamma, str) and gamma == "scale" and choice.has_gamma
+        own_gamma = choice.depends_on_rows
         restricted = self.template.n_components is not None
         return not (own_gamma or restricted or uses_features(choice.kernel, self.table))
 

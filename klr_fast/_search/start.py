@@ -13,24 +13,29 @@ _SAMPLE = 64
 _LEAST_FOR_GAMMA, _LEAST_FOR_C = 1e-140, 1e-10
 
 
-def typical_gamma(kernel: str, table: LocalTable) -> float:
+def typical_gamma(choice: KernelChoice, table: LocalTable) -> float:
     """The gamma that puts a typical pair of rows on the kernel's slope.
 
     For the RBF kernel on centred features this is "scale". Unlike that, it ignores the columns'
-    offsets and has the right units for every kernel. Weights act as repeated rows.
+    offsets and has the right units for every kernel. Weights act as repeated rows. Parts of
+    a composite kernel share the gamma, and get the geometric mean of their own.
     """
-    checked_spread(table, _LEAST_FOR_GAMMA)
+    for part in choice.open_parts:
+        checked_spread(table, _LEAST_FOR_GAMMA, part.columns)
     columns, kept = StandardScaler(with_mean=False), np.flatnonzero(table.weight)
     for some in spans(len(kept), CHUNK_ENTRIES / 4 / table.row_width):
         rows = kept[some]
         columns.partial_fit(table.X[rows].astype(np.float64), sample_weight=table.weight[rows])
     # The mean's own rounding error is no spread.
     variance = np.where(np.sqrt(columns.var_) > 1e-14 * abs(columns.mean_), columns.var_, 0)
-    if kernel in ("poly", "polynomial"):
-        size = (variance + columns.mean_**2).sum()
-    else:
-        size = (np.sqrt(variance) if kernel in ("laplacian", "chi2") else variance).sum()
-    return 1 / float(size) if size > _LEAST_FOR_GAMMA**2 / 1e10 else 1.0
+    sizes = {"dot": variance + columns.mean_**2, "manhattan": np.sqrt(variance)}
+    gamma = 1.0
+    for part in choice.open_parts:
+        each = sizes.get(part._reduction, variance)
+        size = float((each if part.columns is None else each[part.columns]).sum())
+        if size > _LEAST_FOR_GAMMA**2 / 1e10:
+            gamma /= size ** (1 / len(choice.open_parts))
+    return gamma
 
 
 def typical_C(choice: KernelChoice, table: LocalTable, seed: int) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import klr_fast
+from klr_fast.kernels import RBF, Laplacian, Linear, Matern, Polynomial, Sobolev
 
 FOLDER = Path(__file__).parent
 METHODS = ("predict", "predict_proba", "decision_function")
@@ -31,12 +32,25 @@ def fit_models():
     ]
 
 
+def fit_composite():
+    """Return some new rows, and a model whose kernel has an object of every class."""
+    X, X_new = np.split(np.random.default_rng(0).uniform(size=(35, 3)), [30])
+    kernel = (
+        2 * RBF([1, 2], columns=[2, 0])
+        + Laplacian("scale", columns=1) * Linear()
+        + Matern(nu=2.5) * (Polynomial(0.5, degree=2) + Sobolev(columns=slice(1, None)))
+    )
+    return X_new, klr_fast.KernelLogisticRegression(kernel).fit(X, X[:, 0] > X[:, 1])
+
+
 def format_version():
     return klr_fast.KernelRidge().__getstate__()["_format_version"]
 
 
 def plain(value):
     """Convert what JSON does not know."""
+    if isinstance(value, klr_fast.kernels.BaseKernel | slice):
+        return repr(value)
     return type(value).__name__ if hasattr(value, "fit") else value.tolist()
 
 
@@ -50,14 +64,19 @@ def describe(model, X):
     }
 
 
-def write(folder):
+def store(folder, X, *models):
     folder.mkdir()
-    X, models = fit_models()
     for model in models:
         path = folder / f"{type(model).__name__}.pickle"
         path.write_bytes(pickle.dumps(model, protocol=4))
         expected = json.dumps({"X": X, **describe(model, X)}, default=plain)
         path.with_suffix(".json").write_text(expected + "\n")
+
+
+def write(folder):
+    X, models = fit_models()
+    store(folder, X, *models)
+    store(folder / "composite", *fit_composite())
 
 
 if __name__ == "__main__":
