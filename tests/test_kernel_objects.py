@@ -96,8 +96,11 @@ def test_values_and_products_follow_the_formula(kernel, formula, form):
 @pytest.mark.parametrize("backend", _primitives.available_backends())
 def test_ragged_tiles_on_every_backend(backend):
     A, B = RNG.uniform(size=(530, 4)), RNG.uniform(size=(520, 4))
+    K = mixed_formula(A, B)
     with mock.patch.object(_primitives, "backend", _primitives.load_backend(backend)):
-        assert_allclose(mixed()(A, B), mixed_formula(A, B), atol=1e-12)
+        assert_allclose(mixed()(A, B), K, atol=1e-12)
+        assert_allclose(kernel_matmul(A, B, B, mixed()), K @ B)
+        assert_allclose(kernel_matmul(A[:3], B, B, mixed()), K[:3] @ B)
 
 
 def test_wide_sparse_rows():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -9,13 +10,22 @@ from klr_fast import _primitives as primitives
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
 from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._primitives.spec import Operation
-from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans, take
+from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, row_width, spans, take
 from klr_fast._typing import Array, Matrix
 
 Terms = tuple[tuple[float, Kernel], ...]
 
-# Entries in a tile: it is still in the cache when it is combined, and the calls cost little.
-_TILE = 2**18
+# A square tile of this side is still in the cache when it is combined, and the calls cost little.
+_SIDE = 512
+
+
+def _tiles(X: Matrix, Y: Matrix) -> tuple[list[tuple[slice, slice]], int]:
+    """Cut K(X, Y) into tiles; return their rows and columns, and the entries in the largest."""
+    n, m = X.shape[0], Y.shape[0]
+    most = CHUNK_ENTRIES / max(row_width(X), row_width(Y))  # the parts convert a tile's rows
+    width = max(1, int(min(m, most, max(_SIDE, _SIDE**2 / max(1, n)))))
+    height = max(1, int(min(n, most, _SIDE**2 / width)))
+    return list(product(spans(n, height), spans(m, width))), height * width
 
 
 @dataclass(frozen=True)
@@ -62,17 +72,16 @@ class CompositeKernel(Kernel):
             primitives.combine(self.operation, weight, part.diagonal(X)[None], values[None])
         return check_finite(values)
 
+    def rows_per_step(self, X: Matrix, Y: Matrix, dtype: np.dtype) -> float:
+        by_memory = max(_SIDE, CHUNK_ENTRIES / Y.shape[0])
+        by_time = CALL_WORK / (Y.shape[0] * self.cost(X))
+        return min(by_memory, by_time, CHUNK_ENTRIES / row_width(X))
+
     def fill(self, X: Matrix, Y: Matrix, out: Array) -> None:
-        if not out.size:
-            return
-        most = CHUNK_ENTRIES / max(row_width(X), row_width(Y))
-        width = int(max(1, min(out.shape[1], most, max(512, _TILE / len(out)))))
-        height = int(max(1, min(len(out), most, _TILE / width)))
-        scratch = np.empty(height * width)
-        for columns in spans(out.shape[1], width):
-            Q = take(Y, columns)
-            for rows in spans(len(out), height):
-                self._fill_tile(take(X, rows), Q, out[rows, columns], scratch)
+        tiles, size = _tiles(X, Y)
+        scratch = np.empty(size)
+        for rows, columns in tiles:
+            self._fill_tile(take(X, rows), take(Y, columns), out[rows, columns], scratch)
 
     def _fill_tile(self, X: Matrix, Y: Matrix, out: Array, scratch: Array) -> None:
         values = scratch[: out.size].reshape(out.shape)
@@ -86,12 +95,31 @@ class CompositeKernel(Kernel):
         self, X: Matrix, Y: Matrix, U: Array | None, V: Array | None
     ) -> tuple[Array, Array]:
         if self.operation == "multiply":
-            return super().products(X, Y, U, V)
+            return self._products_by_tiles(X, Y, U, V)
         # Products with a sum are the sums of the parts' own, which hold no kernel values.
         lefts = rights = np.zeros((), FLOAT64)
         for weight, part in self.terms:
             left, right = part.products(part.points(X), part.points(Y), U, V)
             lefts, rights = lefts + weight * left, rights + weight * right
+        return lefts, rights
+
+    def _products_by_tiles(
+        self, X: Matrix, Y: Matrix, U: Array | None, V: Array | None
+    ) -> tuple[Array, Array]:
+        k = max(len(M) for M in (U, V) if M is not None)
+        lefts = np.zeros((k, Y.shape[0] * (U is not None)))
+        rights = np.zeros((k, X.shape[0] * (V is not None)))
+        tiles, size = _tiles(X, Y)
+        memory, scratch = np.empty((2, size))
+        for rows, columns in tiles:
+            P, Q = take(X, rows), take(Y, columns)
+            K = memory[: P.shape[0] * Q.shape[0]].reshape(P.shape[0], Q.shape[0])
+            self._fill_tile(P, Q, K, scratch)
+            left, right = primitives.products(
+                [K], None if U is None else U[:, rows], None if V is None else V[:, columns]
+            )
+            lefts[:, columns] += left
+            rights[:, rows] += right
         return lefts, rights
 
 

@@ -47,7 +47,7 @@ def _on_columns(function: Callable[[Any, Any], Any], columns: Array, X: Matrix, 
 
 def scikit_learn_kernel(name: str, columns: Array | None, **params: Any) -> Kernel:
     """Return the kernel that scikit-learn's function of this name evaluates."""
-    if np.ndim(params.get("gamma")):
+    if np.ndim(params.get("gamma", 1)):
         raise ValueError(f"This {name} kernel takes one gamma, not one for each feature.")
     function = partial(kernel_metrics()[name], **{key: float(params[key]) for key in params})
     return FunctionKernel(function if columns is None else partial(_on_columns, function, columns))
