@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from klr_fast._checks import is_dask
 from klr_fast._estimators.base import KernelModel
 from klr_fast._estimators.docs import with_shared_docs
-from klr_fast._estimators.kernel_choice import choose_kernel
+from klr_fast._estimators.kernel_choice import choose_kernel, refuse_unused
 from klr_fast._estimators.reading import read_table
 from klr_fast._kernels.named import name_of
 from klr_fast._rows.table import LocalTable
@@ -172,10 +172,11 @@ class Search(KernelModel):
     def _search(self, folds: Folds) -> None:
         penalties, gammas = self._penalties(), _as_list(self.gammas, "gammas")
         plain, table = folds.template, folds.table
-        choices = [(g, choose_kernel(plain, g, table, self._rowwise)) for g in gammas or ["auto"]]
-        choice, seed = choices[0][1], folds.settings.seed
+        choices = [choose_kernel(plain, g, table, self._rowwise) for g in gammas or ["auto"]]
+        choice, seed = choices[0], folds.settings.seed
         choice.kernel.bind(table.X, None)  # checks the shape of a precomputed matrix
         if not choice.has_gamma:
+            refuse_unused(self, ["gammas"])
             gammas = ["auto"]
         elif "gamma" in (plain.kernel_params or {}):
             raise ValueError("A search takes gamma from gammas, not from kernel_params.")
@@ -183,7 +184,7 @@ class Search(KernelModel):
         folds.plan(choices)
         origin = (
             1.0 if penalties else typical_C(choice, table, seed),
-            1.0 if gammas else typical_gamma(choice.source, table),
+            1.0 if gammas else typical_gamma(choice, table),
         )
         grid = Grid(folds, penalties, gammas, origin, self.n_jobs, bool(self.verbose))
         scoring = self.scoring or ("neg_log_loss" if is_classifier(self) else "r2")

@@ -17,8 +17,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import clone
 
-from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelSVC, _memory
+from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelSVC
 from klr_fast._estimators.reading import read_table
+from klr_fast._resources import budget
 from klr_fast._rows.block import new_block
 from klr_fast._rows.sources import Centred
 
@@ -26,7 +27,9 @@ dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
 
-from klr_fast._estimators import dask_cluster, dask_data, dask_shard  # noqa: E402
+from klr_fast._rows.dask import cluster as dask_cluster  # noqa: E402
+from klr_fast._rows.dask import shard as dask_shard  # noqa: E402
+from klr_fast._rows.dask import table as dask_data  # noqa: E402
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(600, 3)), RNG.normal(size=(40, 3))
@@ -266,12 +269,12 @@ def test_the_budget_is_the_clusters_however_it_is_chosen(cluster, how):
 
 def test_a_fit_inside_a_worker_has_that_workers_share(client):
     def budgets():
-        worker, seen = distributed.get_worker(), [_memory.budget(None), _memory.budget("50GB")]
+        worker, seen = distributed.get_worker(), [budget.budget(None), budget.budget("50GB")]
         with ThreadPoolExecutor(1) as pool:
-            seen.append(pool.submit(_memory.budget, None).result())
+            seen.append(pool.submit(budget.budget, None).result())
         worker.state.nthreads = 4
         try:
-            return [*seen, _memory.budget(None), _memory.worker_budget(None, 1e6)]
+            return [*seen, budget.budget(None), budget.worker_budget(None, 1e6)]
         finally:
             worker.state.nthreads = 1
 

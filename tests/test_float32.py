@@ -7,7 +7,8 @@ from sklearn.model_selection import KFold
 from test_exactness import overlapping_classes
 
 from klr_fast import KernelLogisticRegression, KernelLogisticRegressionCV, KernelSVC
-from klr_fast._solver import audit, exact
+from klr_fast._solver import accuracy
+from klr_fast._solver.routes.exact import audit
 
 
 @pytest.mark.parametrize("loss", ["log", "squared_hinge"])
@@ -130,7 +131,7 @@ def test_the_constants_of_the_audit_hold(check, findings):
         (audit, "_PRODUCT_UNITS", 0.05),
         (audit, "_HARMLESS", 30),
         (audit, "_SELDOM", 30),
-        (exact, "_FLOAT32_NORM", 3),
+        (accuracy, "FLOAT32_NORM", 3),
     ],
 )
 def test_the_check_refuses_a_lax_constant(check, findings, monkeypatch, module, name, factor):

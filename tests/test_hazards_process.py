@@ -234,7 +234,7 @@ class Inventory(pickle.Unpickler):
     """Loads a pickle only if all that it names is public, or belongs to arrays."""
 
     def find_class(self, module, name):
-        ours = module == "klr_fast" and name in klr_fast.__all__
+        ours = module.startswith("klr_fast") and "._" not in module and name in klr_fast.__all__
         arrays = module.startswith(("numpy", "scipy.sparse"))
         assert ours or arrays or module == "builtins" or name == "inner_products", (module, name)
         return super().find_class(module, name)

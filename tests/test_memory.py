@@ -16,9 +16,10 @@ from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.model_selection import GridSearchCV
 
-from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV, KernelSVC, _memory
+from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV, KernelSVC
 from klr_fast._primitives import threads
-from klr_fast._solver import allowance, workspace
+from klr_fast._resources import budget
+from klr_fast._solver.plan import memory
 from klr_fast._solver.routes.exact.kernel_matrix import KernelMatrix
 
 
@@ -26,7 +27,7 @@ from klr_fast._solver.routes.exact.kernel_matrix import KernelMatrix
 def forget_the_free_memory():
     """A faked answer would otherwise serve the next test too."""
     yield
-    _memory._lately_free.cache_clear()
+    budget._lately_free.cache_clear()
 
 
 def dense(n, d, dtype="f8"):
@@ -264,7 +265,7 @@ def test_parallel_workers_share_the_budget():
     [("2GB", 2e9), ("1.5 mb", 1.5e6), ("512MiB", 2**29), ("3k", 3000), ("100", 100), (1e9, 1e9)],
 )
 def test_sizes(text, size):
-    assert _memory.parse_size(text) == size
+    assert budget.parse_size(text) == size
 
 
 @pytest.mark.parametrize("size", ["lots", "2XB", "", "-1GB", 0, -5, True, np.nan, np.inf, [1]])
@@ -326,7 +327,7 @@ def test_the_limit_of_a_container_or_a_job_counts(tmp_path, monkeypatch, groups,
     for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert _memory.free_memory(tmp_path) == free
+    assert budget.free_memory(tmp_path) == free
 
 
 def test_the_default_is_half_of_the_free_memory(monkeypatch):
@@ -379,21 +380,21 @@ def test_the_workers_of_a_grid_search_divide_the_default(backend):
 
 
 def share_of_free(model, X, y):
-    return _memory.budget(None) / _memory.free_memory()
+    return budget.budget(None) / budget.free_memory()
 
 
 @pytest.fixture
 def limits(monkeypatch):
     """The limits that exact fits plan with, on a machine that has 1,200 MB free."""
-    seen = []
+    seen, plan_exact = [], memory.plan_exact
 
     def watched(limit, *args):
         seen.append(limit)
-        return allowance.plan_exact(limit, *args)
+        return plan_exact(limit, *args)
 
     monkeypatch.setattr("klr_fast._resources.budget.machine_room", lambda: 1200e6)
-    monkeypatch.setattr(workspace, "plan_exact", watched)
-    _memory._lately_free.cache_clear()
+    monkeypatch.setattr(memory, "plan_exact", watched)
+    budget._lately_free.cache_clear()
     return seen
 
 
@@ -435,14 +436,13 @@ def test_a_search_divides_its_budget_only_once(limits):
     "name", ["tiny", "exact", "exact, five classes", "landmarks, many", "linear"]
 )
 def test_the_planned_bytes_cover_the_fit_and_follow_its_size(monkeypatch, name):
-    plans, make = [], allowance.Allowance
-    monkeypatch.setattr(allowance, "Allowance", lambda *a: plans.append(make(*a)) or plans[-1])
     model, rows, n_classes = CASES[name]
     X = rows()
-    peak = traced(limited(model, "10GB").fit, X, targets(X, n_classes))[1]
-    assert peak <= max(plan.planned_bytes for plan in plans) < (10e6 if name == "tiny" else 1e9)
+    model = limited(model, "10GB")
+    peak = traced(model.fit, X, targets(X, n_classes))[1]
+    assert peak <= model.fit_info_["planned_memory"] < (10e6 if name == "tiny" else 1e9)
 
 
 def test_the_planned_bytes_never_pass_the_limit():
-    assert 0.9e9 < allowance.plan_exact(1e9, 100_000, 1, 400, 0, 2e10, 1).planned_bytes <= 1e9
-    assert 0.8e9 < allowance.plan_fixed(1e9, 10**6, 1, 1000).planned_bytes <= 1e9
+    assert 0.9e9 < memory.plan_exact(1e9, 100_000, 1, 400, 0, 2e10, 1).planned_bytes <= 1e9
+    assert 0.8e9 < memory.plan_fixed(1e9, 10**6, 1, 1000).planned_bytes <= 1e9

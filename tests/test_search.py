@@ -27,7 +27,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV
-from klr_fast._search.local_search import Walk
+from klr_fast._search.local_search import LocalSearch
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(150, 3))
@@ -303,7 +303,7 @@ def test_the_walk_halves_its_step_in_gamma_only_on_a_sharp_peak(sharpness, found
                 scores.setdefault(j, {})[i] = -loss
         return scores
 
-    walk = Walk(evaluate, None, False)
+    walk = LocalSearch(evaluate, None, False)
     walk.gammas(4)
     walk.refine()
     walk.halve_gamma_step()
@@ -318,7 +318,7 @@ def test_the_walk_pursues_slow_gains_only_if_they_could_win(floor, pursued):
         scores[2] |= {i: -floor - 0.5 * 0.8**i for i in wanted[2]}
         return scores
 
-    Walk(evaluate, None, False).columns({2: 4})
+    LocalSearch(evaluate, None, False).columns({2: 4})
     assert (max(scores[2]) > 6) == pursued
 
 

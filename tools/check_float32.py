@@ -18,6 +18,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from klr_fast import KernelLogisticRegression, KernelSVC
+from klr_fast._solver import accuracy
 from klr_fast._solver.problem import Expansion
 from klr_fast._solver.routes.exact import audit, driver, fit
 from klr_fast._solver.routes.exact.growth import ExactState
@@ -128,14 +129,14 @@ def examine(
     seed: int,
     problem: Problem,
     work: Workspace,
-    solver: ExactState,
+    state: ExactState,
     total_weight: float,
     model: Expansion,
     scores: Array,
 ) -> Finding:
     """Audit a model, and measure in float64 what the audit has estimated."""
-    verdict, basis = audit.audit(work, solver, total_weight, model, scores), solver.basis
-    K, G = problem.kernel(problem.X), solver.point.C * basis.dual_point()
+    verdict, basis = audit.audit(work, state, total_weight, model, scores), state.basis
+    K, G = problem.kernel(problem.X), state.point.C * basis.dual_point()
     A = np.zeros(G.shape)
     A[:, model.support] = model.coef
     D, pivots = A - G, basis.positions
@@ -144,7 +145,7 @@ def examine(
     factor = np.linalg.cholesky(K[np.ix_(pivots, pivots)])
     product = work.matrix.times(D.astype(work.dtype), lambda _: None)
 
-    logistic = solver.loss.probabilistic
+    logistic = state.loss.probabilistic
     loss = "log" if logistic else "squared_hinge"
     both = [values.T + model.intercept for values in (true_scores, scores)]
     true_loss, seen_loss = (
@@ -154,19 +155,19 @@ def examine(
     moved = reference.probabilities(both[0]) - reference.probabilities(both[1])
     # The optimum takes most of the time, so it is sought where rounding hid a part of the gap, and
     # for a sample of the other models.
-    sought = true_gap > solver.gap or (logistic and seed % 10 == 0)
+    sought = true_gap > state.gap or (logistic and seed % 10 == 0)
     excess, error = compare(problem, loss, K, A, model.intercept) if sought else (None, None)
     return Finding(
         seed=seed,
-        tol=task.settings.tol,
-        solver_gap=solver.gap,
+        tol=state.settings.tol,
+        solver_gap=state.gap,
         true_gap=true_gap,
         product_gap=abs(float(np.vdot(D, product))) / 2,
-        solver_pivot_gap=np.square(solver.point.gradient[:, 1 : 1 + len(pivots)]).sum() / 2,
+        solver_pivot_gap=np.square(state.point.gradient[:, 1 : 1 + len(pivots)]).sum() / 2,
         true_pivot_gap=np.square(solve_triangular(factor, DK[:, pivots].T, lower=True)).sum() / 2,
         unit=basis.noise * float(np.vdot(D, D)),
         pivot_unit=basis.noise * float(np.linalg.norm(G)) / basis.factor.diagonal().min(),
-        small_move=task.settings.small_move,
+        small_move=state.settings.small_move,
         norm=np.linalg.norm(G, axis=1).max(),
         rounding_error=logistic * np.abs(moved).max(),
         excess=excess,
@@ -224,7 +225,7 @@ def readings(found: Finding) -> Iterator[Reading]:
     """Set what was measured in one fit beside the constants that bear on it."""
 
     def reading(name: str, value: float, allowance: bool = True) -> Reading:
-        constant = getattr(exact if name == "_FLOAT32_NORM" else audit, name)
+        constant = getattr(accuracy if name == "FLOAT32_NORM" else audit, name)
         return Reading(name, constant, value, found.seed, allowance)
 
     missed = max(0, found.needed_gap - audit._WIDENING * found.solver_gap)
@@ -242,7 +243,7 @@ def readings(found: Finding) -> Iterator[Reading]:
         trusted = audit._CEILING * found.unit * to_promise / audit._HARMLESS
         yield reading("_SELDOM", trusted, allowance=False)
     if found.rounding_error:
-        yield reading("_FLOAT32_NORM", found.norm * PROMISE / found.rounding_error, allowance=False)
+        yield reading("FLOAT32_NORM", found.norm * PROMISE / found.rounding_error, allowance=False)
     if found.verdict is not None:
         objective, gap = found.verdict
         off = abs(objective - found.objective) / (found.tol * found.objective)

@@ -112,16 +112,16 @@ class Folds:
     _is_linear: bool = False
     _distances: Distances = field(default_factory=Distances)
 
-    def plan(self, choices: Sequence[tuple[Any, KernelChoice]]) -> None:
+    def plan(self, choices: Sequence[KernelChoice]) -> None:
         """Raise MemoryError unless the folds fit for these gammas, and with them the refit."""
-        whole = self._whole_problem(choices[0][1])
+        whole = self._whole_problem(choices[0])
         self.n_scores = whole.k
         # A bootstrap's training rows may outnumber the table's.
         growth = max(1, *(len(train) / self.table.n_rows for train, _ in self.splits))
         indices = sum(train.nbytes + test.nbytes for train, test in self.splits)
         self._is_exact = choose_route(whole.bound())[0] == "exact"
         self._is_linear = whole.kernel.linear
-        reserved = max(self._reserved(self._shares(*pair)) for pair in choices)
+        reserved = max(self._reserved(self._shares(choice)) for choice in choices)
         self.least = growth * least_memory(whole) + reserved
         require(self.least + indices, self.settings.budget)
         self.settings = replace(self.settings, budget=self.settings.budget - indices)
@@ -136,10 +136,9 @@ class Folds:
     def _pairwise(self) -> bool:
         return self.template.__sklearn_tags__().input_tags.pairwise
 
-    def _shares(self, gamma: Any, choice: KernelChoice) -> bool:
+    def _shares(self, choice: KernelChoice) -> bool:
         """Whether folds share a kernel matrix. "scale" and landmarks are a fold's own."""
-        own_gamma = isinstance(gamma, str) and gamma == "scale" and choice.has_gamma
-        return self._is_exact and not own_gamma
+        return self._is_exact and not choice.depends_on_rows
 
     def _held_out_bytes(self) -> float:
         """One fold's held-out rows, and their scores."""
@@ -168,7 +167,7 @@ class Folds:
         with own_cores(most_threads(template.max_memory, self.table.row_width)):
             choice = choose_kernel(template, gamma, self.table, template._rowwise)
             one_class = any(self._only_class(rows) is not None for rows, _ in self.splits)
-            if not self._shares(gamma, choice) or np.isinf(Cs[-1]) or one_class:
+            if not self._shares(choice) or np.isinf(Cs[-1]) or one_class:
                 self._distances.matrix = None
                 return [self._alone(split, gamma, penalties, Cs) for split in self.splits]
             return self._together(choice, gamma, penalties, Cs)
