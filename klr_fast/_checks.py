@@ -106,7 +106,10 @@ def check_function_rows(X: Any, name: str = "X") -> Matrix:
     refuse_masked(**{name: X})
     if not sparse.issparse(X) and (array := np.asarray(X)).dtype.kind in "biu":
         X = array.astype(array.dtype.newbyteorder("="), copy=False)
-    options = ROWS | {"dtype": [*ROWS["dtype"], np.uint32, np.uint64], "ensure_all_finite": False}
+    options = ROWS | {
+        "dtype": [*ROWS["dtype"], np.uint32, np.uint64],
+        "ensure_all_finite": "allow-nan",
+    }
     return tidy(check_array(X, input_name=name, **options))
 
 

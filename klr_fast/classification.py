@@ -84,6 +84,10 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         """The coefficients of the kernel's columns, with a row for each score."""
         return self._fitted.coef
 
+    @dual_coef_.setter
+    def dual_coef_(self, values: Any) -> None:
+        self._model = self._fitted.with_values(coef=values)
+
     def _evaluate(self, X: Any, y: Any) -> dict[str, float]:
         refuse_masked(y_val=y)
         y, k = column_or_1d(y), len(self.intercept_)

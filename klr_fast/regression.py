@@ -34,11 +34,14 @@ def _row_coefficients(table: LocalTable, alpha: float, W: Array, b: Array, y: Ar
     X, weight = table.X, table.weight[:, None]
     if alpha:
         return (y - X @ W.T - b) * weight / alpha
+    # Columns of unit norm keep the normal equations sound, whatever their units.
     X = X.astype(np.float64, copy=False)
-    weighted = X.multiply(weight) if sparse.issparse(X) else X * weight
+    norms = np.sqrt(table.weight @ (X * X))
+    scale = 1 / np.where(norms > 0, norms, 1)
+    X, W = X * scale, W * scale
     if X.shape[1] > X.shape[0]:
         return lstsq(_dense(X.T), W.T)[0]
-    return weighted @ lstsq(_dense(X.T @ weighted), W.T)[0]
+    return X * weight @ lstsq(_dense(X.T @ (X * weight)), W.T)[0]
 
 
 def _dense(X: Matrix) -> Array:
@@ -111,6 +114,10 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
         """The coefficients of the kernel's columns, with a column for each target."""
         model = self._fitted
         return model.coef[0] if model.flat else model.coef.T
+
+    @dual_coef_.setter
+    def dual_coef_(self, values: Any) -> None:
+        self._model = self._fitted.with_values(coef=np.transpose(values))
 
     def _evaluate(self, X: Any, y: Any) -> dict[str, float]:
         refuse_masked(y_val=y)

@@ -1,5 +1,7 @@
 """Problems on which the solver once stalled, or certified a wrong answer."""
 
+import warnings
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -78,3 +80,14 @@ def test_an_overflowed_distance_at_gamma_zero_is_an_error_not_nan():
 def test_a_huge_feature_leaks_no_warning_of_numpys():
     with pytest.warns(ConvergenceWarning, match="scale the features"):
         KLR("linear", C=1).fit([[0], [1e100]], [0, 1])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_refinement_that_diverges_is_taken_back(seed):
+    """Unscaled columns leave a polynomial kernel's values too few digits for alpha=1."""
+    rows = np.random.default_rng(seed).lognormal([7, 1, -2, 4, -5], 1, (400, 5))
+    targets = 125 - rows[:, 0] / 500 - 20 * rows[:, 2] + np.random.default_rng(0).normal(size=400)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model = KernelRidge(kernel="poly", degree=2, fit_intercept=True).fit(rows, targets)
+    objectives = model.history_["objective"]
+    assert np.square(model.predict(rows) - targets).sum() / 2 <= 1.01 * objectives.min()

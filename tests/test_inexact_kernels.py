@@ -128,3 +128,12 @@ def test_ridge_near_the_limit_of_float64(seed):
     assert abs(model.predict(X) - K @ coef).max() < 1e-4 * y.std()
     assert not caught or alpha < 1e-9 * K.diagonal().max()
     assert model.dual_gap_ != pytest.approx(model.tol * model.objective_ / 2, rel=1e-6)
+
+
+def test_rounding_does_not_cost_landmarks():
+    K, y = spoiled("moons", 4)
+    with pytest.warns(UserWarning, match="diagonal"):
+        assert len(KLR("precomputed", n_components=100).fit(K, y).support_) == 100
+    with warnings.catch_warnings(action="error"):
+        model = KLR("precomputed", n_components=100).fit(*spoiled("moons", "float32"))
+    assert len(model.support_) == 100

@@ -162,3 +162,36 @@ def test_class_weight_is_looked_up_by_the_labels_themselves(name, labels):
     coded = build(name, class_weight={1: 5}).fit(X, y)
     assert named.class_weight_.tolist() == [1, 5, 1]
     np.testing.assert_array_equal(answers(named, X), answers(coded, X))
+
+
+@every_classifier
+def test_an_integer_key_serves_for_the_text_of_its_digits(name):
+    assert build(name, class_weight={1: 5}).fit(X, y.astype(str)).class_weight_.tolist() == [
+        1,
+        5,
+        1,
+    ]
+
+
+@every_estimator
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("unit", [1e-16, 1e-170, 1e160])
+def test_the_cosine_kernel_has_no_units(name, form, unit):
+    got, expected = (
+        answers(build(name, kernel="cosine").fit(rows, y), rows) for rows in (form(X * unit), X)
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["KernelLogisticRegression", "KernelRidge"])
+def test_coefficients_can_be_assigned_or_written_into(name):
+    rows = np.linspace(0, 1, 25_000)[:, None]  # few of these get a coefficient
+    model = build(name).fit(rows, rows[:, 0] > 0.4)
+    scores = model.decision_function if name != "KernelRidge" else model.predict
+    before = scores(rows[::999]) - model.intercept_
+    model.intercept_ = 0
+    model.intercept_ += 1
+    model.dual_coef_ = 2 * model.dual_coef_
+    np.testing.assert_allclose(scores(rows[::999]), 2 * before + 1, atol=1e-6)
+    model.dual_coef_[:] = 0
+    assert (scores(rows[::999]) == 1).all()

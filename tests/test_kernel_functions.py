@@ -52,7 +52,7 @@ CASES = {
     "booleans": (rng.uniform(size=(N, 12)) < 0.3 + 0.3 * y[:, None], tanimoto),
     "boolean frame": (pd.DataFrame(rng.uniform(size=(N, 12)) < 0.5), tanimoto),
     "packed bits": (rng.integers(2**63, size=(N, 2), dtype=np.uint64) * 2 + 1, shared_items),
-    "ids": (rng.integers(9, size=(N, 1), dtype=np.int32), looked_up),
+    "ids": (rng.integers(9, size=(N, 1), dtype=np.int64), looked_up),
     "narrow ids": (rng.integers(9, size=(N, 1), dtype=np.int8), looked_up),
     "list of ids": (rng.integers(9, size=(N, 1)).tolist(), looked_up),
     "gaps": (np.where(rng.uniform(size=(N, 3)) < 0.2, np.nan, rng.normal(size=(N, 3))), with_gaps),
@@ -135,10 +135,11 @@ def test_changing_the_objects_later_does_not_change_the_model():
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_products_of_pixels_do_not_wrap_round(form):
-    X = np.uint8(np.clip(60 * noisy_classes(N)[0] + 99, 0, 255))
+@pytest.mark.parametrize(("dtype", "unit"), [(np.uint8, 1), (np.int32, 999), (np.uint32, 999)])
+def test_products_of_narrow_integers_do_not_wrap_round(form, dtype, unit):
+    X = dtype(unit * np.clip(60 * noisy_classes(N)[0] + 99, 0, 255))
     got, expected = (
-        KLR(lambda A, B: A @ B.T / 1e4).fit(form(rows), y).predict_proba(form(X))
+        KLR(lambda A, B: A @ B.T / (100 * unit) ** 2).fit(form(rows), y).predict_proba(form(X))
         for rows in (X, X * 1.0)
     )
     np.testing.assert_allclose(got, expected, atol=1e-9)
@@ -154,6 +155,12 @@ def test_what_a_function_cannot_take():
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             KLR(function).fit(X, y)
+    model = KLR(lambda A, B: A @ B.T).fit(np.eye(N), y)
+    for X, cause in [(np.inf, "infinity"), (np.nan, "X has NaN")]:
+        with pytest.raises(ValueError, match=cause):
+            model.predict(np.full((1, N), X))
+    with pytest.raises(ValueError, match="table of numbers"):
+        model.predict([[1], [1, 2]])
     with pytest.raises(ValueError, match="n_components must be a number"):
         KLR(function, n_components=WORDS[:3]).fit(WORDS, y)
     with pytest.raises(ValueError, match="two rows to one number"):

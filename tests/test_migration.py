@@ -255,8 +255,8 @@ def test_weight_on_one_class_only_is_refused(cls):
         cls().fit(X, y, sample_weight=(y == 1) * 1.0)
 
 
-@pytest.mark.parametrize("name", ["coef_", "intercept_", "dual_coef_", "X_fit_"])
-def test_fitted_attributes_cannot_be_assigned_to(name):
+@pytest.mark.parametrize("name", ["X_fit_", "support_"])
+def test_the_rows_of_a_model_cannot_be_assigned_to(name):
     model = klr_fast.KernelLogisticRegression("linear").fit(*load_iris(return_X_y=True))
     value = getattr(model, name).copy()
     with pytest.raises(AttributeError):

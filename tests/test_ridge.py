@@ -160,3 +160,15 @@ def test_no_penalty_on_repeated_rows_landmarks_and_in_a_search():
     theirs = GridSearchCV(kernel_ridge.KernelRidge(**params), {"alpha": [0, 1]}).fit(X, y)
     scores = (found.cv_results_["mean_test_score"] for found in (search, theirs))
     np.testing.assert_allclose(*scores, atol=1e-5)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_no_penalty_beside_a_timestamp(form):
+    X, Y, _ = problem()
+    units, offset = np.array([1, 3e16, 1e-6, 1]), np.array([0, 1.7e18, 0, 0])
+    plain, wild = (KernelRidge(0, fit_intercept=True) for _ in range(2))
+    got = wild.fit(form(X * units + offset), Y).predict(X * units + offset)
+    np.testing.assert_allclose(got, plain.fit(X, Y).predict(X), atol=1e-8)
+    uneven = X * [1, 1e2, 1e4, 1]
+    model = KernelRidge(0).fit(form(uneven), Y)
+    np.testing.assert_allclose(uneven.T @ model.dual_coef_, model.coef_.T, atol=1e-9)

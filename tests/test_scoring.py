@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 import sklearn
 from sklearn import metrics
-from sklearn.model_selection import GridSearchCV, KFold, TimeSeriesSplit
+from sklearn.model_selection import GridSearchCV, KFold, LeaveOneOut, TimeSeriesSplit
 from subjects import noisy_classes
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelRidgeCV
@@ -157,3 +157,13 @@ def test_the_ridge_search_returns_to_the_mean_far_from_the_data():
     X, y = noisy_classes()
     far = KernelRidgeCV().fit(X, y + 1000).predict(X[:1] + 1e6)
     assert abs(far - 1001) < 5
+
+
+def test_metrics_of_labels_see_only_the_rows_and_classes_that_are_there():
+    X, y = noisy_classes(30)
+    X += 9 * np.eye(3)[y]
+    own = metrics.make_scorer(lambda true, predicted, **_: np.mean(true == predicted))
+    assert search(scoring=own, cv=LeaveOneOut()).fit(X, y).best_score_ == 1
+    assert search(scoring="f1_macro").fit(X, y).score(X[y == 0], y[y == 0]) == 1
+    split = [(np.arange(10, 30), np.flatnonzero(y[:10] > 0))]
+    assert search(scoring="roc_auc_ovo", cv=split).fit(X, y).best_score_ == 1

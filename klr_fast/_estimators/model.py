@@ -1,7 +1,6 @@
 """The fitted model: a value that never changes, and that scores rows."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,16 +29,18 @@ class Model:
     flat: bool = False
     may_round: bool = True
 
-    @cached_property
     def _terms(self) -> tuple[Array, Any]:
         """The coefficients and centres to score with.
 
         Ridge holds every training row, but on a smooth problem few have a coefficient.
         """
-        used = np.flatnonzero(self.coef.any(axis=0))
-        if not 0 < len(used) < self.coef.shape[1] / 4:
-            return self.coef, self.centres
-        return self.coef[:, used], take_rows(self.centres, used)
+        few = self.coef.shape[1] / 4
+        # A sample of the first score's coefficients spares most models the whole search.
+        if np.count_nonzero(self.coef[0, ::16]) * 16 < 2 * few:
+            used = np.flatnonzero(self.coef.any(axis=0))
+            if 0 < len(used) < few:
+                return self.coef[:, used], take_rows(self.centres, used)
+        return self.coef, self.centres
 
     def scores(self, X: Any) -> Array:
         """Return the (k, n) scores of checked rows."""
@@ -48,8 +49,16 @@ class Model:
     def _values(self, X: Any) -> Array:
         if self.weights is not None:
             return (X @ self.weights.T).T
-        coef, centres = self._terms
+        coef, centres = self._terms()
         return self.choice.kernel.predict(X, centres, coef)
+
+    def with_values(self, **values: Any) -> "Model":
+        """Return a model with other numbers in the arrays named, which keep their shapes."""
+        arrays: dict[str, Any] = {
+            name: np.array(np.broadcast_to(value, getattr(self, name).shape), np.float64)
+            for name, value in values.items()
+        }
+        return replace(self, **arrays)
 
     def as_start(self, n_rows: int) -> Expansion | None:
         """Return the model as the start of a fit on `n_rows` rows, if it can serve as one."""

@@ -91,11 +91,19 @@ class Predictor(BaseEstimator):
             raise AttributeError("coef_ exists only after a fit with the linear kernel.")
         return model.weights[0] if model.flat else model.weights
 
+    @coef_.setter
+    def coef_(self, values: Any) -> None:
+        self._model = self._fitted.with_values(weights=np.broadcast_to(values, self.coef_.shape))
+
     @property
     def intercept_(self) -> Any:
         """The scores' constants."""
         model = self._fitted
         return float(model.intercept[0]) if model.flat else model.intercept
+
+    @intercept_.setter
+    def intercept_(self, values: Any) -> None:
+        self._model = self._fitted.with_values(intercept=values)
 
     def _predict(self, X: Any, finish: Finish) -> Any:
         """Apply `finish` to the scores of one and the same fit, a block of rows at a time."""

@@ -38,6 +38,11 @@ def _function_rows(estimator: Any, X: Any, objects: bool, reset: bool) -> Any:
 def read_new_rows(estimator: Any, X: Any, choice: KernelChoice) -> Any:
     """Check rows to predict against those of the fit."""
     if callable(choice.source):
+        if not choice.objects and holds_objects(X):
+            raise ValueError(
+                "X must be a 2D table of numbers, as it was in fit. To have the kernel function "
+                "take rows of any length, fit on a one-dimensional array of objects."
+            )
         return _function_rows(estimator, X, choice.objects, reset=False)
     refuse_masked(X=X)
     return tidy(refuse_nat("X", X, validate_data(estimator, X, reset=False, **ROWS)))

@@ -14,6 +14,8 @@ _STATUSES = ("converged", "stopped", "stalled", "max_iter")
 # Ridge's solution does not feel a shift that it has compensated, so only one above this is worth a
 # word: it shows a matrix of fewer than four good digits.
 _NOTABLE_SHIFT = 3e-3
+# Among landmarks, a shift below this covers float32's rounding, and is lost in their approximation.
+_JITTER = 1e-5
 # The frames between `warnings.warn` and the caller of `fit`.
 _STACK_LEVEL = 5
 
@@ -45,7 +47,8 @@ def warn_of(results: Sequence[Result], tol: float, max_iter: int, advice: str) -
 def _warn_of_shift(results: Sequence[Result]) -> None:
     shift = max(result.shift for result in results)
     compensated = all(result.compensated for result in results if result.shift)
-    if shift > _NOTABLE_SHIFT * compensated:
+    least = _JITTER if results[0].route == "landmarks" else _NOTABLE_SHIFT * compensated
+    if shift > least:
         effect = (
             "alpha was lowered by as much, so the solution is that of the matrix as given"
             if compensated

@@ -115,7 +115,7 @@ def _migrate_format_1(state: dict[str, Any]) -> dict[str, Any]:
     _require(state, ["X_fit_", "dual_coef_", "intercept_", "_recipe", "_support"], "state")
     choice, centres, support = KernelChoice(*state["_recipe"]), state["X_fit_"], state["_support"]
     _require(state, ["_coef"] * (choice.kernel.linear), "state")
-    coef, is_ridge = state["dual_coef_"], "classes_" not in state
+    coef, is_ridge = state["dual_coef_"], not {"classes_", "class_weight_"} & state.keys()
     if choice.kernel.pairwise:
         support = centres[:, 0]
     elif support is None and not np.isscalar(state.get("n_components")):
@@ -149,6 +149,8 @@ def _check(model: Model, attributes: dict[str, Any]) -> None:
     _require(
         attributes, [*ALWAYS_FITTED, *["n_features_in_"] * (not model.choice.objects)], "state"
     )
+    if "class_weight_" in attributes:
+        _require(attributes, ["classes_"], "state")
     k, m, d = np.size(model.intercept), count_rows(model.centres), attributes.get("n_features_in_")
     _check_kernel(model.choice, d)
     precomputed = model.choice.kernel.pairwise

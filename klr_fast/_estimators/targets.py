@@ -51,6 +51,10 @@ def _class_factors(class_weight: Any, classes: Array) -> Array:
     """Look the classes up. scikit-learn's function would read a label such as "0" as a number."""
     if not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be a dict, 'balanced' or None; got {class_weight!r}.")
+    # As there, an integer key also serves for the text of its digits.
+    digits = classes.dtype.kind in "UO" and {str(key) for key in class_weight} & set(classes)
+    if digits and not any(label in class_weight for label in classes):
+        class_weight = {str(key): factor for key, factor in class_weight.items()}
     unweighted = [label for label in classes if label not in class_weight]
     # A fold may lack a class, so an unknown key is a mistake only if a class then has no entry.
     if unweighted and len(classes) - len(unweighted) < len(class_weight):

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.metrics.pairwise import kernel_metrics
 
-from klr_fast._kernels.base import FLOAT64, Kernel, check_finite, diagonal_of
+from klr_fast._kernels.base import FLOAT64, Kernel, diagonal_of
 from klr_fast._slicing import count_rows, row_width, take_rows
 from klr_fast._typing import Array, Matrix
 from klr_fast._user_code import call_user
@@ -23,7 +23,11 @@ def _write(values: Any, out: Array) -> None:
             f"shape {out.shape}, but returned shape {values.shape}."
         )
     out[:] = values
-    check_finite(out)
+    if not np.isfinite(out).all():
+        raise ValueError(
+            "The kernel overflowed or returned NaN. If X has NaN, which a kernel function gets as "
+            "it is, impute it; otherwise scale the features."
+        )
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class UserKernel(FunctionKernel):
         if X.dtype.kind == "f":
             return super().points(X, dtype)
         # NumPy's products of narrow integers, such as pixels, would wrap round silently.
-        narrow = X.dtype.kind in "iu" and X.dtype.itemsize < 4
+        narrow = X.dtype.kind in "iu" and X.dtype.itemsize < 8
         return X.astype(np.int64) if narrow else X
 
     def hold(self, centres: Matrix, objects: Any) -> Matrix:

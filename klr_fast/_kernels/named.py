@@ -16,7 +16,7 @@ from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import FunctionKernel, UserKernel, scikit_learn_kernel
 from klr_fast._kernels.features import Features
 from klr_fast._slicing import each_row
-from klr_fast._typing import Array
+from klr_fast._typing import Array, Matrix
 from klr_fast.kernels import BaseKernel, _Single, _WithGamma
 
 
@@ -32,8 +32,25 @@ class _Indefinite(_Uncompiled):
         return f"The {self._name} kernel"
 
 
-class _Cosine(_Uncompiled):
+def _near_unit(X: Matrix) -> Matrix:
+    """Scale each row exactly, by a power of two, so that its largest entry is about 1."""
+    if not sparse.issparse(X):
+        return np.ldexp(X, -np.frexp(abs(X).max(axis=1, keepdims=True))[1])
+    exponents = np.frexp(abs(X).max(axis=1).toarray().ravel())[1]
+    data = np.ldexp(X.data, -np.repeat(exponents, np.diff(X.indptr)))
+    return sparse.csr_array((data, X.indices, X.indptr), X.shape)
+
+
+def _cosine(X: Matrix, Y: Matrix) -> Array:
+    # scikit-learn takes a row of tiny norm for zero, and a huge one's norm overflows.
+    return pairwise.cosine_similarity(_near_unit(X), _near_unit(Y))
+
+
+class _Cosine(_Single):
     _name = "cosine"
+
+    def _compile(self) -> Kernel:
+        return FunctionKernel(_cosine)
 
 
 class _AdditiveChi2(_Indefinite):

@@ -53,12 +53,12 @@ class _Fold:
         self, search: "Folds", table: LocalTable, test: Array, columns: Array | None, gamma: Any
     ) -> None:
         self.search, self.table = search, table
-        self.held_out = search.scorer.hold_out(test)
+        self.test = test
         self.estimator = estimator = copy.copy(search.template)
         if columns is None:
-            self.X_test = take_rows(search.given, self.held_out.rows)
+            self.X_test = take_rows(search.given, self.test)
         else:
-            self.X_test = search.table.X[np.ix_(self.held_out.rows, columns)]
+            self.X_test = search.table.X[np.ix_(self.test, columns)]
             estimator.n_features_in_ = len(columns)
         ((self.targets, self.loss, _),) = estimator._objectives(table)
         self.choice: KernelChoice = choose_kernel(estimator, gamma, table, estimator._rowwise)
@@ -78,9 +78,9 @@ class _Fold:
         estimator._take_results(self.choice, [(self.targets, result)], self.table)
         if shared:
             assert result.scores is not None
-            known = self.targets.decode_scores(result.scores[:, self.held_out.rows])
+            known = self.targets.decode_scores(result.scores[:, self.test])
             estimator._held_out = self.X_test, known
-        score = search.scorer(estimator, self.X_test, self.held_out)
+        score = search.scorer(estimator, self.X_test, self.test)
         now = time.perf_counter()
         # Folds run in step, so each fit is charged the time since the last one of any fold.
         self.fits.append(FoldFit(score, start - search.clock, now - start, result.status))
@@ -181,14 +181,14 @@ class Folds:
 
     def _constant(self, label: Any, test: Array, n_fits: int) -> list[FoldFit]:
         """Score the optimum of a fold with one class: certainty of that class, at any penalty."""
-        estimator, held_out = copy.copy(self.template), self.scorer.hold_out(test)
+        estimator = copy.copy(self.template)
         scores = certain_scores(estimator.classes_, label)
         choice = KernelChoice("linear", {})
         weights = np.zeros((len(scores), self.table.n_features))
         estimator._model = Model(choice, np.eye(len(scores)), weights, scores, None, weights)
-        X = take_rows(self.given, held_out.rows)
-        estimator._held_out = X, np.repeat(scores[:, None], len(held_out.rows), axis=1)
-        score = self.scorer(estimator, X, held_out)
+        X = take_rows(self.given, test)
+        estimator._held_out = X, np.repeat(scores[:, None], len(test), axis=1)
+        score = self.scorer(estimator, X, test)
         for _ in range(n_fits):
             self.on_fit()
         return [FoldFit(score, 0.0, 0.0, "converged")] * n_fits

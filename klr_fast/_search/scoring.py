@@ -1,13 +1,14 @@
 """Calling a scorer on held-out rows, whichever classes those have and however they are named."""
 
 import copy
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy import sparse
+from sklearn import config_context
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.utils import check_consistent_length
@@ -29,16 +30,6 @@ def _neg_log_loss(model: Any, X: Any, y: Array, sample_weight: Array | None = No
     return float(np.average(logs, weights=sample_weight))
 
 
-class HeldOut(NamedTuple):
-    """Positions of rows to score, their targets and their weights."""
-
-    rows: Array
-    y: Any
-    weight: Array | None
-    #: How many of the rows are real. Any others only stand for a class, and have no weight.
-    n_real: int
-
-
 @dataclass
 class Scorer:
     """A scoring function, with the targets and weights of all rows."""
@@ -46,47 +37,30 @@ class Scorer:
     function: Callable[..., float]
     y: Any
     weight: Array | None
-    #: The model's classes, if the function is a metric that infers them from its targets.
-    classes: Array | None
-    takes_weight: bool = True
 
     @classmethod
     def of(cls, model: Any, scoring: Any, y: Any, weight: Array | None) -> "Scorer":
         function = _function(model, scoring)
-        classes = model.classes_ if is_classifier(model) and _is_metric(function) else None
-        wanted = weight is not None and _wants_weight(function)
-        return cls(function, y, weight if wanted else None, classes)
+        return cls(function, y, weight if weight is not None and _wants_weight(function) else None)
 
     @classmethod
     def for_folds(cls, model: Any, scoring: Any, y: Any, weight: Array | None) -> "Scorer":
         """As `of`, for targets that a fit has checked."""
         if is_classifier(model) and scoring in (None, "neg_log_loss"):
-            return cls(_neg_log_loss, y, weight, None)
+            return cls(_neg_log_loss, y, weight)
         return cls.of(model, scoring, y, weight)
 
-    def hold_out(self, rows: Array) -> HeldOut:
-        """Take these rows, and repeat one without weight for each class that they lack."""
-        y, weight = take_rows(self.y, rows), None if self.weight is None else self.weight[rows]
-        n = len(rows)
-        if self.classes is not None and len(lacking := np.setdiff1d(self.classes, y)):
-            rows, y = np.append(rows, [rows[0]] * len(lacking)), np.append(y, lacking)
-            weight = np.append(np.ones(n) if weight is None else weight, np.zeros(len(lacking)))
-        return HeldOut(rows, y, weight, n)
-
-    def __call__(self, model: Any, X: Any, held_out: HeldOut) -> float:
-        _, y, weight, n_real = held_out
-        if weight is not None and self.takes_weight:
+    def __call__(self, model: Any, X: Any, rows: Array) -> float:
+        """Score the model on X, which holds the rows at these positions."""
+        y = take_rows(self.y, rows)
+        if self.weight is not None:
             try:
-                return _score(self.function, model, X, y, sample_weight=weight)
+                return _score(self.function, model, X, y, sample_weight=self.weight[rows])
             except TypeError as error:
                 if "sample_weight" not in str(error):
                     raise
-            self.takes_weight = False
-            if self.weight is not None:
-                message = "The scorer takes no sample_weight, so scores ignore it."
-                warnings.warn(message, stacklevel=2)
-        if n_real < count_rows(y):
-            X, y = (take_rows(data, np.arange(n_real)) for data in (X, y))
+            warnings.warn("The scorer takes no sample_weight, so scores ignore it.", stacklevel=2)
+            self.weight = None
         return _score(self.function, model, X, y)
 
 
@@ -113,7 +87,33 @@ def _wants_weight(function: Callable[..., float]) -> bool:
     return request is not False
 
 
+def _ways_to_name_classes(
+    function: Callable[..., float], model: Any, y: Any
+) -> list[dict[str, Any]]:
+    """List arguments that tell a metric of probabilities or scores of classes that y lacks.
+
+    A scorer shows what it asks of the model, and the arguments that it has, only in its repr.
+    """
+    if not (is_classifier(model) and _is_metric(function)):
+        return []
+    if re.search(r"response_method='predict'|\b(labels|pos_label)=", repr(function)):
+        return []
+    classes = model.classes_
+    if np.isin(classes, y).all():
+        return []
+    binary = [{"labels": classes, "pos_label": classes[1]}] if len(classes) == 2 else []
+    return [*binary, {"labels": classes}]
+
+
 def _score(function: Callable[..., float], model: Any, X: Any, y: Any, **options: Any) -> float:
+    for names in _ways_to_name_classes(function, model, y):
+        try:
+            # A scorer passes further arguments to its metric only while routing is on.
+            with config_context(enable_metadata_routing=True):
+                return float(call_user(function, model, X, y, **options, **names))
+        except TypeError as error:
+            if not any(f"'{name}'" in str(error) for name in names):
+                raise
     try:
         return float(call_user(function, model, X, y, **options))
     except ValueError as error:
@@ -132,7 +132,4 @@ def score_fitted(model: Any, scoring: Any, X: Any, y: Any, weight: Any) -> float
     check_consistent_length(X, y)
     n = count_rows(X)
     scorer = Scorer.of(model, scoring, y, None if weight is None else check_weights(weight, n))
-    held_out = scorer.hold_out(np.arange(n))
-    if len(held_out.rows) > n:
-        X = take_rows(X.tocsr() if sparse.issparse(X) else X, held_out.rows)
-    return scorer(model, X, held_out)
+    return scorer(model, X, np.arange(n))

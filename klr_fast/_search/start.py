@@ -10,7 +10,7 @@ from klr_fast._slicing import CHUNK_ENTRIES, spans
 # Enough rows to tell a kernel's order of magnitude.
 _SAMPLE = 64
 # The least deviations of X that leave the search room: to raise gamma, and to raise C.
-_LEAST_FOR_GAMMA, _LEAST_FOR_C = 1e-140, 1e-10
+_LEAST_FOR_GAMMA, _LEAST_FOR_C = 1e-140, 1e-14
 
 
 def typical_gamma(choice: KernelChoice, table: LocalTable) -> float:
@@ -50,4 +50,4 @@ def typical_C(choice: KernelChoice, table: LocalTable, seed: int) -> float:
     K = kernel.block(X, kernel.points(X))
     variance = K.diagonal().mean() - K.mean()
     spread = variance > 1e-14 * K.diagonal().mean()
-    return 10.0 ** -int(np.clip(np.log10(variance), -20, 20)) if spread else 1.0
+    return 10.0 ** -int(np.clip(np.log10(variance), -22, 20)) if spread else 1.0

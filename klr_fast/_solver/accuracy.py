@@ -42,6 +42,9 @@ MOST_NOISE = 1e-3
 #: Larger errors than this are not float64's own, so a shift of the diagonal may cure a stall
 #: (test_ridge_solves_for_the_matrix_given).
 FOREIGN_NOISE = 1e-9
+#: A refinement that has not converged is kept only if its gap is below this share of the objective
+#: (test_a_refinement_that_diverges_is_taken_back).
+REFINED_SHARE = 1e-4
 #: The share of ridge's penalty that must be left after a shift of the diagonal is taken from it.
 #: The weights grow by its inverse, so this costs under two digits.
 LEAST_PENALTY_LEFT = 0.02

@@ -13,6 +13,7 @@ from klr_fast._rows.block import Block
 from klr_fast._rows.rows import LocalRows, Rows
 from klr_fast._rows.sources import Landmarks
 from klr_fast._slicing import stack
+from klr_fast._solver import accuracy
 from klr_fast._solver.basis.basis import Basis, FixedBasis
 from klr_fast._solver.basis.growing import GrowingBasis, inverse_transpose
 from klr_fast._solver.plan.memory import MemoryPlan, n_candidates, task_bytes
@@ -46,11 +47,12 @@ def _choose(
     """
     basis, shift = _pivot(pool, n, kernel, count, observer), 0.0
     centres, positions = basis.landmarks, basis.positions
-    if basis.indefinite:
+    # Pivots stay well above the errors in the kernel's values, so those can leave too few of them.
+    if basis.indefinite or (basis.n_pivots < count and basis.noise > accuracy.FOREIGN_NOISE):
         parts = list(zip(*pool.each(_contents), strict=True))
         X, weight, places = stack(parts[0]), np.concatenate(parts[1]), np.concatenate(parts[2])
         pool = LocalRows.of(row_positions(len(weight)), np.zeros((0, len(weight))), weight, seed)
-        while basis.indefinite:
+        while basis.indefinite or not shift:
             shift = find_shift(kernel, X, shift, basis.noise, seed)
             del basis
             shifted = ShiftedKernel(kernel, kernel.points(X), shift)

@@ -137,8 +137,8 @@ def landmark_bytes(count: int, row_bytes: float) -> float:
 
 
 def factorisation_bytes(width: int, k: int) -> float:
-    """The direct route's two triangular factors, and the copies that LAPACK makes of them."""
-    return 4 * 8 * (1 + width + k) ** 2
+    """The direct route's triangular factors, and a pivoted QR factorisation of their sum."""
+    return 7 * 8 * (1 + width + k) ** 2
 
 
 def choosing_bytes(n: int, k: int, count: int, given: bool, row_bytes: float) -> float:

@@ -5,7 +5,7 @@ equally good models it gives the one of least norm, which is the limit of small 
 """
 
 import numpy as np
-from scipy.linalg import lapack, lstsq
+from scipy.linalg import lapack, lstsq, qr, solve_triangular
 
 from klr_fast._kernels.base import FLOAT64
 from klr_fast._rows.block import Block
@@ -41,6 +41,26 @@ def _factor(block: Block, size: int, inverse_factor: Array | None, fit_intercept
     return R
 
 
+def _least_norm(design: Array, targets: Array, norms: Array) -> Array:
+    """Solve least squares for columns of these norms, which may differ by any factor.
+
+    The rank is judged on columns of unit norm, and the solution's norm in their own units.
+    """
+    scale = 1 / np.where(norms > 0, norms, 1)
+    Q, R, order = qr(design * scale, pivoting=True)
+    rank = int(np.sum(abs(R.diagonal()) > np.finfo(float).eps * max(100, len(R))))
+    W, free = np.zeros(targets.shape), np.zeros((len(R), len(R) - rank))
+    if rank:
+        W[order[:rank]] = solve_triangular(R[:rank, :rank], Q[:, :rank].T @ targets)
+        free[order[:rank]] = -solve_triangular(R[:rank, :rank], R[:rank, rank:])
+    free[order[rank:]] = np.eye(len(R) - rank)
+    W, free = W * scale[:, None], free * scale[:, None]
+    if free.size:
+        free /= np.linalg.norm(free, axis=0)
+        W -= free @ lstsq(free, W, lapack_driver="gelsy")[0]
+    return W
+
+
 def solve_direct(problem: Problem, plan: Plan, observer: Observer) -> Result:
     """Minimise the squared error alone. The result's objective is that loss."""
     fixed, settings, k = fixed_basis(problem, plan, observer), problem.settings, problem.k
@@ -52,8 +72,7 @@ def solve_direct(problem: Problem, plan: Plan, observer: Observer) -> Result:
         R = _with_rows(R, other)
     # The intercept has no norm to minimise. It takes up the factor's first row, whatever W is.
     design, targets = R[first:last, first:last], R[first:last, last:]
-    rounding = np.finfo(float).eps * max(100, basis.size)
-    W = lstsq(design, targets, rounding, lapack_driver="gelsy")[0]
+    W = _least_norm(design, targets, np.linalg.norm(R[:, first:last], axis=0))
     intercept = (R[0, last:] - R[0, 1:last] @ W) / R[0, 0] if first else np.zeros(k)
     loss = float(np.square(design @ W - targets).sum() + np.square(R[last:, last:]).sum()) / 2
     return Result(

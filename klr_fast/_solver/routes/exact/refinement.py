@@ -9,7 +9,7 @@ of second order in that error.
 import numpy as np
 
 from klr_fast._rows import sweeps
-from klr_fast._solver import tuning
+from klr_fast._solver import accuracy, tuning
 from klr_fast._solver.basis.growing import Outside
 from klr_fast._solver.routes.exact.growth import ExactState, Passes, outside_direction, times_kernel
 from klr_fast._typing import Array
@@ -42,7 +42,17 @@ def refine(state: ExactState, U: Array, outside: Outside, inside: float) -> Pass
     # Without refinement the measured gap says nothing, and its ceiling is all that is known.
     ceiling = 5 * basis.noise * basis.scale * float(np.vdot(U, U))
     state.set_gap(inside + max(ceiling, outside.gap))
-    old, worthwhile = np.zeros(R.shape), state.gap
+    coef, gap = state.point.coef, state.gap
+    yield from _iterate(state, U, R, inside)
+    # The steps can diverge, so a model that is not certified to be close is taken back.
+    if not (state.converged or state.gap <= accuracy.REFINED_SHARE * state.point.objective):
+        basis.set_remainder(None, None)
+        state.move_to(coef, state.point.C)
+        state.set_gap(gap)
+
+
+def _iterate(state: ExactState, U: Array, R: Array, inside: float) -> Passes[None]:
+    basis, old, worthwhile = state.basis, np.zeros(R.shape), state.gap
     while not basis.indefinite:
         square = basis.rows.sum(sweeps.weighted_square, R - old)
         gap = inside + state.point.C * state.loss.max_curvature * square / 2
