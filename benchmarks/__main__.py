@@ -10,7 +10,7 @@ from pathlib import Path
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--peers", action="store_true", help="fail unless the optional peers load")
-    parser.add_argument("--report", action="store_true", help="then write docs/benchmarks.md")
+    parser.add_argument("--report", action="store_true", help="then publish it in the docs")
     options, rest = parser.parse_known_args()
     # These would hold OpenBLAS to older kernels, and slow the peers unfairly.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -29,7 +29,7 @@ def main() -> int:
     if options.report and not status:
         from benchmarks import report
 
-        report.write()
+        report.publish()
     return status
 
 

@@ -21,6 +21,9 @@ from klr_fast import _primitives as primitives
 OURS, TWIN, TEXTBOOK = "klr_fast", "NumPy primitives", "textbook NumPy"
 LIMITED = f"{OURS}, max_memory=2GB"
 SVMS = ("SVC", "intelex SVC")
+#: How the names start of the peers that give probabilities.
+PROBABILISTIC = ("calibrated", "Nystroem")
+SKLEARN, GRID_SVC, GRID_OURS = "scikit-learn", "GridSearchCV(SVC)", "GridSearchCV(klr_fast)"
 
 
 @contextmanager

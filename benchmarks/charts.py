@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.baselines import OURS, SVMS
+from benchmarks.baselines import OURS, PROBABILISTIC, SVMS
 from benchmarks.results import Results, duration
-from benchmarks.targets import PROBABILISTIC
+from benchmarks.summary import fastest
 
 _COLOURS = ["#0072B2", "#E69F00", "#009E73"]
 
@@ -20,8 +20,7 @@ def headline(results: Results, path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for case, ax in zip(cases, figure.subplots(2, 3, sharey=True).flat, strict=False):
         for row, names in enumerate(sides.values()):
-            if peers := [r for who, r in results[case].items() if who.startswith(names)]:
-                best = min(peers, key=lambda record: record["seconds"])
+            if best := fastest(results[case], names):
                 bar = ax.barh(-row, best["seconds"], color=_COLOURS[row])
                 ax.bar_label(bar, [duration(best)], padding=3)
         ax.set(title=case.partition(": ")[2], xticks=[], xmargin=0.4)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from sklearn.metrics import log_loss
 
-from benchmarks import data, results, targets
+from benchmarks import data, results, summary
 from benchmarks.baselines import OURS
 
 RECORDS = []
@@ -48,7 +48,7 @@ def pytest_terminal_summary(terminalreporter):
     if RECORDS:
         found = results.by_case(RECORDS)
         terminalreporter.write_line(results.table(found, list(found)))
-        terminalreporter.write_line(targets.table(found))
+        terminalreporter.write_line(summary.table(found))
 
 
 def reset_peak_memory():

@@ -9,8 +9,7 @@ from sklearn.gaussian_process.kernels import Matern
 from sklearn.metrics import pairwise
 
 import klr_fast
-from benchmarks.baselines import OURS, TWIN, backend
-from benchmarks.targets import SKLEARN
+from benchmarks.baselines import OURS, SKLEARN, TWIN, backend
 from klr_fast import _primitives as primitives
 
 BUILDS = {OURS: None, "AVX2 build": "avx2", "baseline build": "baseline", TWIN: "numpy"}

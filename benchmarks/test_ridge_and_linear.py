@@ -9,8 +9,7 @@ from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import data
-from benchmarks.baselines import OURS
-from benchmarks.targets import SKLEARN
+from benchmarks.baselines import OURS, SKLEARN
 from klr_fast import KLR, KernelRidge
 
 

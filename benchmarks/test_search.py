@@ -12,8 +12,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 
 from benchmarks import data
-from benchmarks.baselines import OURS
-from benchmarks.targets import GRID_OURS, GRID_SVC
+from benchmarks.baselines import GRID_OURS, GRID_SVC, OURS
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidgeCV
 
 pytestmark = pytest.mark.slow
@@ -78,15 +77,15 @@ def test_automatic(measure, name):
         own = np.searchsorted(model.classes_, task.y_test)
         return -model.predict_log_proba(task.X_test)[np.arange(len(own)), own]
 
-    cells = []
+    candidates = []
     for gamma in task.gamma * 4.0 ** np.arange(-3, 3):
         column, model = [], KLR(gamma=gamma, tol=1e-4, warm_start=True)
         for C in np.logspace(0, 4, 9):
             column.append(losses_of(model.set_params(C=C).fit(task.X, task.y)))
             if column[-1].mean() > min(map(np.mean, column)):
                 break  # overfitting has set in, and the fits beyond are the slowest
-        cells += column
-    best = min(cells, key=np.mean)
+        candidates += column
+    best = min(candidates, key=np.mean)
     excess = (losses_of(search) - best) / best.mean()
-    record["cells"] = len(search.cv_results_["params"])
+    record["candidates"] = len(search.cv_results_["params"])
     record["excess"], record["excess_error"] = excess.mean(), sem(excess)
