@@ -1,7 +1,7 @@
 """Set up .venv in this checkout, compile what has changed, and run a task in it.
 
   python run.py demo            fit bundled data, beside scikit-learn's SVC
-  python run.py test [ARGS]     run pytest
+  python run.py test [ARGS]     run pytest; --quick leaves out the slow tests
   python run.py lint            run ruff, cython-lint and mypy
   python run.py bench [ARGS]    run the benchmarks; --peers adds the optional rivals
   python run.py wheel           build an sdist and a wheel into dist/, and check the wheel

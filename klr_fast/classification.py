@@ -95,10 +95,10 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         if len(y) != len(scores) or not np.isin(y, self.classes_).all():
             raise ValueError("y_val must have a label for each row of X_val, and only those of y.")
         targets = (y == self.classes_[-k:, None]).astype(np.float64)
-        value, hits, _ = primitives.residuals(
+        value, correct, _ = primitives.residuals(
             self._losses[k > 1].name, scores.T.copy(), np.zeros(k), targets, np.ones(len(y))
         )
-        return {"loss": value / len(y), "accuracy": hits / len(y)}
+        return {"loss": value / len(y), "accuracy": correct / len(y)}
 
     def decision_function(self, X: Any) -> Array:
         """Return the scores.

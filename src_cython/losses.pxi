@@ -2,6 +2,8 @@
 # place, and writes each row's loss. A residual is minus the loss's derivative by the score.
 # Class targets are 1 for the row's class and 0 elsewhere.
 
+from libc.math cimport NAN
+
 cdef enum Loss:
     LOGISTIC, SOFTMAX, SQUARED_HINGE, SQUARED_ERROR
 
@@ -51,30 +53,36 @@ cdef inline void softmax(
             z[c * ROWS + i] = (y[c * ld + i] * others[i] - z[c * ROWS + i]) * inverse[i]
 
 
-cdef inline void squared(
-    bint hinge, double* z, const double* y, Py_ssize_t m, double* loss,
+cdef inline void squared_hinge(
+    double* z, const double* y, Py_ssize_t m, double* loss,
 ) noexcept nogil:
-    """Add one score's max(0, 1 - margin)^2, or its (y - z)^2 / 2."""
+    """Add one score's max(0, 1 - margin)^2."""
     cdef Py_ssize_t i
     cdef double sign, slack
-    if hinge:
-        for i in range(m):
-            sign = 2 * y[i] - 1
-            slack = 1 - sign * z[i]
-            slack = slack if slack > 0 else 0
-            loss[i] += slack * slack
-            z[i] = 2 * sign * slack
-    else:
-        for i in range(m):
-            z[i] = y[i] - z[i]
-            loss[i] += 0.5 * z[i] * z[i]
+    for i in range(m):
+        sign = 2 * y[i] - 1
+        slack = 1 - sign * z[i]
+        slack = slack if slack > 0 else 0
+        loss[i] += slack * slack
+        z[i] = 2 * sign * slack
+
+
+cdef inline void squared_error(
+    double* z, const double* y, Py_ssize_t m, double* loss,
+) noexcept nogil:
+    """Add one score's (y - z)^2 / 2."""
+    cdef Py_ssize_t i
+    for i in range(m):
+        z[i] = y[i] - z[i]
+        loss[i] += 0.5 * z[i] * z[i]
 
 
 cdef void evaluate_loss(
     Loss kind, double* z, const double* y, Py_ssize_t ld, const double* weight,
     Py_ssize_t k, Py_ssize_t m, double* totals,
 ) noexcept nogil:
-    """Replace scores by residuals. Add the weighted loss and hits to `totals` (2 x ROWS)."""
+    """Replace scores by residuals. Add the weighted loss to `totals` (2 x ROWS),
+    and below it the weight of the rows that are classified correctly."""
     cdef double loss[ROWS]
     cdef double own[ROWS]
     cdef double rival[ROWS]
@@ -102,8 +110,14 @@ cdef void evaluate_loss(
         logistic(z, y, m, loss)
     elif kind == SOFTMAX:
         softmax(z, y, ld, k, m, own, rival, loss)
-    else:
+    elif kind == SQUARED_HINGE:
         for c in range(k):
-            squared(kind == SQUARED_HINGE, z + c * ROWS, y + c * ld, m, loss)
+            squared_hinge(z + c * ROWS, y + c * ld, m, loss)
+    elif kind == SQUARED_ERROR:
+        for c in range(k):
+            squared_error(z + c * ROWS, y + c * ld, m, loss)
+    else:  # a loss that was listed without a branch must not pass for another
+        for i in range(m):
+            loss[i] = NAN
     for i in range(m):
         totals[i] += weight[i] * loss[i]

@@ -89,7 +89,7 @@ def loss_gradient(
     loss, const real[:, ::1] first, panels, const real[:, ::1] W, const double[::1] intercept,
     const double[:, ::1] targets, const double[::1] weight, int n_parts, int n_threads,
 ):
-    """Return the loss, the hits and G @ [1, L] of the scores W @ L.T + intercept, in one sweep.
+    """Return the loss, the correct rows' weight and G @ [1, L] of the scores W @ L.T + intercept.
 
     G holds the weighted residuals, so that the last result is minus the gradient.
     """
@@ -97,8 +97,8 @@ def loss_gradient(
     cdef Panels L = read_panels(panels, first)
     cdef Py_ssize_t k = W.shape[0], n = L.n_rows, r = L.width, start, last, i, m, c, j
     cdef int part
-    pull, total = np.zeros((n_parts, k, 1 + r)), np.empty((n_parts, 2))
-    cdef double[:, :, ::1] pulls = pull
+    negative, total = np.zeros((n_parts, k, 1 + r)), np.empty((n_parts, 2))
+    cdef double[:, :, ::1] negatives = negative
     cdef double[:, ::1] totals = total
     cdef Py_ssize_t n_right = k * ROWS, ld_w = in_lines(r, sizeof(real))
     cdef Scratch narrow = Scratch(n_parts, (k * ld_w + n_right + k * r) * sizeof(real))
@@ -112,7 +112,7 @@ def loss_gradient(
         tile = w + k * ld_w
         if r:
             copy_rows(&W[0, 0], r, k, r, w, ld_w)
-        sums = z + k * ROWS  # by lane: the residuals of each score, the loss, the hits
+        sums = z + k * ROWS  # by lane: the residuals of each score, the loss, the correct rows' weight
         memset(sums, 0, (k + 2) * ROWS * sizeof(double))
         last = share(n, part + 1, n_parts)
         for start from share(n, part, n_parts) <= start < last by TILE:
@@ -127,13 +127,13 @@ def loss_gradient(
                 for c in range(k):
                     weigh(z + c * ROWS, &weight[i], m, tile + c * ROWS, sums + c * ROWS)
                 rows_left(L, i, m, tile, ROWS, k, tile + n_right, False)
-            add_to_totals(tile + n_right, r, k, r, &pulls[part, 0, 0] + 1, 1 + r)
+            add_to_totals(tile + n_right, r, k, r, &negatives[part, 0, 0] + 1, 1 + r)
         for c in range(k):
-            pulls[part, c, 0] = sum_lanes(sums + c * ROWS)
+            negatives[part, c, 0] = sum_lanes(sums + c * ROWS)
         totals[part, 0] = sum_lanes(sums + k * ROWS)
         totals[part, 1] = sum_lanes(sums + (k + 1) * ROWS)
-    value, hits = add_parts(total).tolist()
-    return value, hits, add_parts(pull)
+    value, correct = add_parts(total).tolist()
+    return value, correct, add_parts(negative)
 
 
 cdef inline void weigh(
@@ -157,7 +157,7 @@ def residuals(
     loss, const double[:, ::1] scores, const double[::1] intercept, const double[:, ::1] targets,
     const double[::1] weight, int n_parts, int n_threads,
 ):
-    """Return the loss, the hits and the unweighted residuals of `scores` + `intercept`."""
+    """Return the loss, the correct rows' weight and the unweighted residuals of `scores` + `intercept`."""
     cdef Loss kind = LOSSES[loss]
     cdef Py_ssize_t k = scores.shape[0], n = scores.shape[1], last, i, m, c, j
     cdef int part
@@ -179,8 +179,8 @@ def residuals(
                 memcpy(&out[c, i], z + c * ROWS, m * sizeof(double))
         totals[part, 0] = sum_lanes(z + k * ROWS)
         totals[part, 1] = sum_lanes(z + (k + 1) * ROWS)
-    value, hits = add_parts(total).tolist()
-    return value, hits, residual
+    value, correct = add_parts(total).tolist()
+    return value, correct, residual
 
 
 def transform(real[:, ::1] new, panels, const real[:, ::1] M, int n_parts, int n_threads):

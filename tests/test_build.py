@@ -55,6 +55,7 @@ def run_python(code, *options, folder=PACKAGE.parent, **variables):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_a_whole_fit_under_each_backend(backend):
     result = run_python(FIT, KLR_FAST_BACKEND=backend)
     assert result.returncode == 0, result.stderr
@@ -65,6 +66,7 @@ def test_a_whole_fit_under_each_backend(backend):
     np.testing.assert_allclose(proba, reference.newton(K[::2], y[::2], 100).proba(K[1::2]), 0, 1e-5)
 
 
+@pytest.mark.slow
 def test_an_unknown_backend_is_refused():
     result = run_python("import klr_fast", KLR_FAST_BACKEND="avx1024")
     assert "ImportError: KLR_FAST_BACKEND='avx1024' cannot run here" in result.stderr
@@ -87,6 +89,7 @@ def test_build_info():
         assert klr_fast.build_info()["threads"] == 1
 
 
+@pytest.mark.slow
 def test_an_unbuilt_checkout_says_how_to_build(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "klr_fast", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
     # -S keeps an editable install from lending its compiled modules.
@@ -113,6 +116,7 @@ def test_the_stub_matches_the_compiled_functions():
 
 
 @pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer holds on to freed memory")
+@pytest.mark.slow
 def test_a_thousand_fits_do_not_grow_the_process():
     # Left to adapt this threshold, glibc keeps a few freed megabytes that come and go.
     result = run_python(MANY_FITS, MALLOC_MMAP_THRESHOLD_="65536")

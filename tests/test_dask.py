@@ -90,6 +90,7 @@ def assert_same_model(model, local):
     ],
     ids=["logistic", "svc", "ridge"],
 )
+@pytest.mark.slow
 def test_a_cluster_gives_the_single_machine_answer(client, model, y):
     fitted = clone(model).fit(lazy(X), lazy(y, 170), lazy(WEIGHT, 600))
     assert_same_model(fitted, clone(model).fit(X, y, WEIGHT))
@@ -99,6 +100,7 @@ def n_results(dask_worker):
     return len(dask_worker.data)
 
 
+@pytest.mark.slow
 def test_a_fit_survives_the_death_of_a_worker(client):
     before = client.run(os.getpid)
 
@@ -123,6 +125,7 @@ def forget_transfers(dask_worker):
     dask_worker.transfer_outgoing_log = deque()
 
 
+@pytest.mark.slow
 def test_rows_stay_on_the_workers(client):
     rows = da.random.default_rng(0).normal(size=(120_000, 40), chunks=(30_000, 40))
     rows, labels = dask.persist(rows, rows[:, 0] > 0)
@@ -142,6 +145,7 @@ def test_a_cluster_predicts(client):
 
 
 @pytest.mark.parametrize("verbose", [0, 1])
+@pytest.mark.slow
 def test_a_search_runs_on_a_cluster_through_joblib(client, verbose):
     search = KernelLogisticRegressionCV(Cs=[0.1, 10], gammas=[0.1, 1], cv=3, verbose=verbose)
     with joblib.parallel_config(backend="dask"), distributed.get_task_stream(client) as stream:
@@ -159,6 +163,7 @@ def test_a_search_runs_on_a_cluster_through_joblib(client, verbose):
         KernelRidge(kernel="poly", degree=2, n_components=8),
     ],
 )
+@pytest.mark.slow
 def test_no_client_is_needed_and_targets_may_be_in_memory(model):
     fitted = clone(model).fit(da.from_array(X, (60, 2)), BINARY.tolist(), WEIGHT)
     assert_same_model(fitted, clone(model).fit(X, BINARY, WEIGHT))
@@ -334,6 +339,7 @@ def uneven_cluster():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the limits assume the size of an idle worker")
+@pytest.mark.slow
 def test_one_chunk_is_fitted_within_each_workers_limit(uneven_cluster):
     """The basis would take 480 MB, for which neither worker has room. Nor have both together."""
 
@@ -364,10 +370,11 @@ def test_one_chunk_is_fitted_within_each_workers_limit(uneven_cluster):
     assert_allclose(fitted.predict(rows[:100]), model.predict(rows[:100]), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_cluster_cuts_sparse_chunks_and_names_bad_input(client):
     rows, y = np.tile(X, (8, 1)) + RNG.normal(size=(4800, 3)), np.tile(BINARY, 8)
     model, chunk = KLR(n_components=10, C=0.1), lazy(rows, -1).map_blocks(sparse.coo_matrix)
-    table = model._read(chunk, y, 2.0)
+    table = read_table(model, chunk, y, 2.0, {})
     assert table.each(lambda X, y, weight: (X.shape[0], weight.sum())) == [(2400, 4800)] * 2
     with pytest.raises(ValueError, match="NaN"):
         model.fit(lazy(np.where(rows > 3, np.nan, rows), -1), y)

@@ -40,6 +40,7 @@ def test_only_unmarked_python_blocks_are_run():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if re.match("README|docs/", page) and program(read(page))]
 )
+@pytest.mark.slow
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
@@ -89,6 +90,7 @@ def test_docstrings_list_the_parameters_and_their_defaults(item):
 
 
 @pytest.mark.parametrize("cls", ESTIMATORS)
+@pytest.mark.slow
 def test_docstrings_and_the_api_page_list_the_fitted_attributes(cls):
     real = fitted_attributes(cls())
     assert sorted(name for name, _ in documented(cls, "Attributes")) == sorted(real)

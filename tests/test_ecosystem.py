@@ -158,6 +158,7 @@ def test_bagging_members_equal_fits_to_their_draws(model, routed):
 
 @each([model for model in ALL if is_classifier(model)])
 @pytest.mark.parametrize("method", ["sigmoid", "isotonic"])
+@pytest.mark.slow
 def test_calibration_passes_weights(model, method, routed):
     splits = list(KFold(3).split(X))
     calibrated = CalibratedClassifierCV(

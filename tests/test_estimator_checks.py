@@ -16,6 +16,7 @@ NAMES = [
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_check_estimator(name):
     results = check_estimator(getattr(klr_fast, name)(), on_fail=None)
     failed = {r["check_name"]: repr(r["exception"]) for r in results if r["status"] == "failed"}

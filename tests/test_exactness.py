@@ -69,6 +69,7 @@ def test_probabilities_and_gap(n, d, n_classes, weighted, factor, C):
 
 
 @pytest.mark.parametrize("C", [1, 1e4])
+@pytest.mark.slow
 def test_softmax_on_more_rows_than_pivots(C):
     X, y, X_new = overlapping_classes(400, 12, 3)
     check_promise(X, y, X_new, C, scale_gamma(X, None))
@@ -83,6 +84,7 @@ def test_softmax_on_more_rows_than_pivots(C):
         (2100, 10, 100, 1, False),
     ],
 )
+@pytest.mark.slow
 def test_enough_rows_for_float32(n, d, C, factor, weighted):
     X, y, X_new = overlapping_classes(n, d, 2)
     weight = np.random.default_rng(1).uniform(0.2, 3, n) if weighted else None
@@ -90,6 +92,7 @@ def test_enough_rows_for_float32(n, d, C, factor, weighted):
 
 
 @pytest.mark.parametrize("seed", [1, 20, 23])
+@pytest.mark.slow
 def test_noisy_labels_under_a_smooth_kernel(seed):
     """Large coefficients meet small pivots, which in float32 would spoil the outlying new rows."""
     rng = np.random.default_rng(seed)
@@ -99,6 +102,7 @@ def test_noisy_labels_under_a_smooth_kernel(seed):
 
 
 @pytest.mark.parametrize("seed", [3, 6])
+@pytest.mark.slow
 def test_new_rows_far_from_a_tight_cloud(seed):
     """The training rows hardly show a change of the model that the new rows do."""
     rng = np.random.default_rng(seed)
@@ -122,6 +126,7 @@ def test_smooth_problem(C):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("max_iter", [1, 3, 8])
 @pytest.mark.parametrize(("n", "n_classes"), [(450, 2), (100, 3)])
+@pytest.mark.slow
 def test_gap_of_an_unfinished_fit_is_a_bound_too(n, n_classes, max_iter):
     X, y, _ = overlapping_classes(n, 6, n_classes)
     model = KernelLogisticRegression(C=100, gamma=0.2, max_iter=max_iter).fit(X, y)

@@ -13,6 +13,7 @@ SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if path.stem != "ex
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.slow
 def test_example_runs_without_real_data(script, tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("KLR_FAST_DATA", raising=False)
     monkeypatch.syspath_prepend(EXAMPLES)

@@ -72,12 +72,14 @@ def check_model(model, X, y, X_new, weight=None):
     ],
     ids=["rbf", "ten classes", "smooth", "laplacian", "matern", "hinge", "tight hinge"],
 )
+@pytest.mark.slow
 def test_multiclass_fits(model, d, n_classes, weighted):
     X, y, X_new = overlapping_classes(2000, d, n_classes)
     weight = np.random.default_rng(1).lognormal(size=len(y)) if weighted else None
     check_model(model.fit(X, y, weight), X, y, X_new, weight)
 
 
+@pytest.mark.slow
 def test_the_folds_of_a_multiclass_search():
     X, y, _ = overlapping_classes(2000, 10, 3)
     weight = np.random.default_rng(1).uniform(0.2, 3, len(y))
@@ -119,6 +121,7 @@ def findings(check):
     return [found for seed in seeds if (found := check.measure(seed))]
 
 
+@pytest.mark.slow
 def test_the_constants_of_the_audit_hold(check, findings):
     assert check.report(findings)
 

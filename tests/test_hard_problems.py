@@ -9,6 +9,7 @@ from sklearn import kernel_ridge
 from sklearn.datasets import load_iris, load_wine
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC
+from subjects import noisy_classes
 
 from klr_fast import KLR, KernelRidge, KernelSVC, rbf_kernel
 
@@ -31,6 +32,7 @@ def test_ridge_shows_the_right_model_when_rows_have_no_weight():
 
 
 @pytest.mark.parametrize("C", [1e4, 1e8])
+@pytest.mark.slow
 def test_separable_sparse_rows_at_a_large_C_give_the_hard_margin(C):
     rows = sparse.random(400, 3000, 0.01, format="csr", random_state=0)
     labels = np.arange(400) % 2
@@ -40,6 +42,7 @@ def test_separable_sparse_rows_at_a_large_C_give_the_hard_margin(C):
 
 
 @pytest.mark.parametrize(("load", "kernel"), [(load_wine, "linear"), (load_iris, "rbf")])
+@pytest.mark.slow
 def test_the_hinge_converges_at_a_large_C(load, kernel):
     rows, labels = load(return_X_y=True)
     model = KernelSVC(kernel, C=1e7).fit(rows, labels)
@@ -91,3 +94,9 @@ def test_a_refinement_that_diverges_is_taken_back(seed):
         model = KernelRidge(kernel="poly", degree=2, fit_intercept=True).fit(rows, targets)
     objectives = model.history_["objective"]
     assert np.square(model.predict(rows) - targets).sum() / 2 <= 1.01 * objectives.min()
+
+
+@pytest.mark.parametrize("seed", [2, 5, 8])
+def test_the_hinge_gets_past_the_margins_of_heavy_rows(seed):
+    model = KernelSVC("poly", C=1e8, degree=6).fit(*noisy_classes(50, n_classes=2, seed=seed))
+    assert model.fit_info_["status"] == "converged"

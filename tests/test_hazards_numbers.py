@@ -69,6 +69,7 @@ def test_fits_far_from_the_origin(name, kind, d):
 
 
 @far_kinds
+@pytest.mark.slow
 def test_float32_arithmetic_far_from_the_origin(kind):
     X, y = far_rows(kind, 2100, 12)
     model = build("KernelLogisticRegression", gamma=1.0).fit(X[:2000], y[:2000])
@@ -96,6 +97,7 @@ def test_distances_that_overflow(name, d, size, dtype):
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("d", [20, 1300])
 @pytest.mark.parametrize(("offset", "spread"), [(0, 1e3), (5e4, 2e4), (1.7e9, 1e7)])
+@pytest.mark.slow
 def test_linear_kernel_beside_an_unscaled_column(name, form, d, offset, spread):
     X, y = noisy_classes(100, d, n_classes=2)
     X[:, 1:] = X[:, 1:] > 2
@@ -170,6 +172,7 @@ def test_max_iter_warns(name):
 @every_estimator
 @pytest.mark.parametrize(("n", "n_classes"), [(100, 3), (450, 2)])
 @pytest.mark.parametrize("kind", ["twelve decades", "heavy opposites"])
+@pytest.mark.slow
 def test_uneven_weights(name, n, n_classes, kind):
     X, y = noisy_classes(n, n_classes=n_classes)
     weight = 10 ** np.random.default_rng(1).uniform(-6, 6, n)
@@ -179,6 +182,7 @@ def test_uneven_weights(name, n, n_classes, kind):
 
 
 @every_estimator
+@pytest.mark.slow
 def test_one_positive_in_a_thousand(name):
     X, y = noisy_classes(1000)[0], np.arange(1000) // 999
     # The one positive row must be in every training fold.

@@ -82,6 +82,7 @@ def expected():
 
 
 @posix_only
+@pytest.mark.slow
 def test_work_after_a_fork():
     script = """
 import multiprocessing
@@ -123,6 +124,7 @@ def test_joblib_workers(expected):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+@pytest.mark.slow
 def test_one_cpu_gets_one_thread_and_subnormals_survive():
     """A library linked with -ffast-math makes the whole process flush subnormals to zero."""
     script = """
@@ -152,6 +154,7 @@ def test_the_same_seed_gives_the_same_bits(name, expected):
     np.testing.assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
 
 
+@pytest.mark.slow
 def test_instruction_sets_agree(expected, tmp_path):
     script = """
 from test_hazards_process import *
@@ -181,6 +184,7 @@ def interrupt(call, *args):
 
 @posix_only
 @every_estimator
+@pytest.mark.slow
 def test_ctrl_c(name):
     X, y = noisy_classes(1500, 100)
     model = build(name, kernel="laplacian", max_memory="300MB").fit(X, y)
@@ -192,6 +196,7 @@ def test_ctrl_c(name):
 
 
 @posix_only
+@pytest.mark.slow
 def test_ctrl_c_in_the_functions():
     X = noisy_classes(300_000, 10)[0]
     interrupt(klr_fast.kernel_matmul, X, X, X[:, 0])
@@ -212,6 +217,7 @@ def test_a_kernel_matrix_of_over_two_billion_entries():
 
 
 @every_estimator
+@pytest.mark.slow
 def test_fits_of_over_46_341_rows(name):
     """Copies of 200 rows, too far apart to be merged, act as those rows with weights."""
     X, y = make_moons(200, noise=0.3, random_state=0)
@@ -260,6 +266,7 @@ def test_what_a_pickle_holds(name, kind):
     np.testing.assert_array_equal(answers(Inventory(BytesIO(stored)).load(), X), before)
 
 
+@pytest.mark.slow
 def test_models_load_mapped_in_a_new_process(tmp_path):
     X, y = noisy_classes()
     models = [

@@ -51,6 +51,7 @@ def test_ridge_solves_for_the_matrix_given(name, data, form, alpha):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize(("form", "C"), [("float32", 1e4), (6, 1e3), (4, 10)])
+@pytest.mark.slow
 def test_logistic_regression_solves_for_the_matrix_given(data, form, C):
     K, y = spoiled(data, form)
     model, K = KLR("precomputed", C=C).fit(K, y), np.float64(K)
@@ -60,6 +61,7 @@ def test_logistic_regression_solves_for_the_matrix_given(data, form, C):
 @every_estimator
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("form", [3, "noise", "linear"])
+@pytest.mark.slow
 def test_a_slightly_indefinite_matrix_gets_the_shift_that_the_warning_states(name, data, form):
     K, y = spoiled(data, form)
     with pytest.warns(UserWarning, match="diagonal was shifted") as caught:
@@ -85,6 +87,7 @@ def test_ridge_keeps_the_shift_when_alpha_is_too_small_to_give_it():
 
 
 @pytest.mark.parametrize("n_components", [None, 60])
+@pytest.mark.slow
 def test_a_rounded_function_on_more_rows_than_the_shift_is_measured_on(n_components):
     def rounded(A, B):
         return np.exp(-0.5 * ((A[:, None] - B) ** 2).sum(axis=2)).round(3)

@@ -139,6 +139,7 @@ def test_tiny_features_give_the_same_model_or_name_the_range(name, form):
 
 
 @pytest.mark.parametrize("search", [KernelLogisticRegressionCV, KernelRidgeCV])
+@pytest.mark.slow
 def test_a_search_finds_the_scale_of_tiny_features_or_names_the_range(search):
     expected = search(cv=2).fit(X, y).best_score_
     assert search(cv=2).fit(X * 1e-120, y).best_score_ == pytest.approx(expected, abs=1e-3)

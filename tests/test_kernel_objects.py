@@ -381,7 +381,7 @@ def test_values_that_would_have_no_effect_are_refused():
 def test_a_stored_composite_is_as_it_was(path):
     class Public(pickle.Unpickler):
         def find_class(self, module, name):
-            assert module in ("klr_fast", "klr_fast.kernels") or "klr_fast" not in module
+            assert not module.startswith("klr_fast._")
             return super().find_class(module, name)
 
     expected = json.loads(path.with_suffix(".json").read_text())

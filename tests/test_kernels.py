@@ -101,6 +101,7 @@ def test_parameters_of_the_functions():
 
 @every_kernel
 @pytest.mark.parametrize("form", [np.asarray, sparse.csc_matrix])
+@pytest.mark.slow
 def test_estimators_reach_the_optimum(name, params, form):
     X, y, X_new = labelled()
     K, K_new = reference.kernel(name, X, X, **params), reference.kernel(name, X_new, X, **params)
@@ -183,6 +184,7 @@ def test_sobolev_kernel_needs_the_unit_cube():
 
 
 @pytest.mark.parametrize("name", ["rbf", "laplacian", "matern", "poly", "linear", "cosine"])
+@pytest.mark.slow
 def test_very_wide_sparse_rows_are_never_made_dense(name):
     """Dense, these rows would take 640 MB. Their few used columns give the same kernel."""
     narrow = rows(400, 40)

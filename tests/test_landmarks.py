@@ -48,6 +48,7 @@ def restricted(model, y, loss="log"):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_restricted_optimum_is_found_and_the_gap_refers_to_it(landmarks, n_classes, params):
     y = LABELS[n_classes]
     model = KLR(gamma=GAMMA, n_components=landmarks, **params).fit(X, y, WEIGHT)
@@ -60,6 +61,7 @@ def test_the_restricted_optimum_is_found_and_the_gap_refers_to_it(landmarks, n_c
 
 @pytest.mark.parametrize("max_iter", [1, 3])
 @pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.slow
 def test_the_gap_bounds_the_excess_of_an_unfinished_fit(n_classes, max_iter):
     model = KLR(gamma=GAMMA, n_components=25, max_iter=max_iter)
     with pytest.warns(ConvergenceWarning):
@@ -116,6 +118,7 @@ def test_chosen_landmarks_reach_small_distant_clusters():
 
 
 @pytest.mark.parametrize("landmarks", [160, 10_000, X], ids=["all", "too many", "the rows"])
+@pytest.mark.slow
 def test_every_row_as_a_landmark_gives_the_exact_model(landmarks):
     model = KLR(gamma=GAMMA, n_components=landmarks).fit(X, LABELS[3])
     best = reference.newton(reference.kernel("rbf", X, X, GAMMA), LABELS[3], 10)

@@ -123,6 +123,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("model", "rows", "n_classes"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_the_stated_minimum_suffices_and_every_budget_holds(model, rows, n_classes):
     X = rows()
     y = targets(X, n_classes)
@@ -140,6 +141,7 @@ def test_the_stated_minimum_suffices_and_every_budget_holds(model, rows, n_class
         assert_allclose(predicted[:500], expected, atol=1e-3 if is_classifier(model) else 1e-4)
 
 
+@pytest.mark.slow
 def test_the_minimum_covers_dropping_rows_without_weight():
     X = dense(1500, 800)
     y, weight = targets(X, 2), np.arange(1500) % 10
@@ -163,12 +165,14 @@ def test_a_tight_limit_caps_the_threads(monkeypatch):
         assert max(sizes) == most
 
 
+@pytest.mark.slow
 def test_a_ridge_search_of_all_cells_at_once_keeps_its_budget():
     X = dense(2000, 6)
     search = KernelRidgeCV([0.01, 0.1, 1], gammas=[0.5], cv=3, max_memory=200e6)
     assert traced(search.fit, X, targets(X, 0))[1] <= 200e6
 
 
+@pytest.mark.slow
 def test_a_stored_a_partly_stored_and_a_recomputed_kernel_agree(monkeypatch):
     shares, times = [], KernelMatrix.times
 
@@ -191,6 +195,7 @@ def test_a_stored_a_partly_stored_and_a_recomputed_kernel_agree(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["f4", "u1"])
 @pytest.mark.parametrize("model", [KLR(n_components=20, C=0.1), KLR("linear", C=1e-4)])
+@pytest.mark.slow
 def test_a_memory_map_is_never_copied_whole(tmp_path, model, dtype):
     block = dense(4000, 400, dtype)
     shape = (160_000 // block.itemsize, 400)
@@ -245,12 +250,14 @@ print(resident("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+@pytest.mark.slow
 def test_the_resident_size_keeps_to_the_budget():
     """This sees the compiled code's memory too. The kernel matrix would take 512 MB."""
     output = subprocess.run([sys.executable, "-c", RESIDENT], capture_output=True, check=True)
     assert 10e6 < int(output.stdout) <= 100e6
 
 
+@pytest.mark.slow
 def test_parallel_workers_share_the_budget():
     X = dense(1200, 40)
     y, model = targets(X, 2), search([0.01, 0.03], n_jobs=2)
@@ -363,6 +370,7 @@ except MemoryError as error:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
 @pytest.mark.parametrize("arguments", ["RLIMIT_AS vms 0", "RLIMIT_DATA data 1"])
+@pytest.mark.slow
 def test_fits_keep_within_ulimit(monkeypatch, arguments):
     monkeypatch.setenv("OMP_NUM_THREADS", "32")  # their stacks alone would pass the limit
     command = [sys.executable, "-c", ULIMIT, *arguments.split()]
@@ -371,6 +379,7 @@ def test_fits_keep_within_ulimit(monkeypatch, arguments):
 
 
 @pytest.mark.parametrize("backend", ["loky", "multiprocessing", "threading"])
+@pytest.mark.slow
 def test_the_workers_of_a_grid_search_divide_the_default(backend):
     X = dense(60, 2)
     grid = GridSearchCV(KLR(), {"C": [1, 2]}, scoring=share_of_free, cv=2, n_jobs=2, refit=False)

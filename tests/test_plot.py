@@ -91,6 +91,7 @@ def hue(colour):
     return rgb_to_hsv(np.asarray(colour)[..., :3])[..., 0]
 
 
+@pytest.mark.slow
 def test_matplotlib_is_an_extra():
     code = (
         "import sys, klr_fast; assert 'matplotlib' not in sys.modules; "
@@ -349,6 +350,7 @@ def tick_at(axis, position):
         GridSearchCV(KLR(), {"C": [1, 10], "gamma": ["scale", 1]}, cv=2),
     ],
 )
+@pytest.mark.slow
 def test_score_surface(search, ax):
     plot_cv_results(search.fit(*MOONS), ax=ax).figure.canvas.draw()
     results, surface = search.cv_results_, ax.images[0].get_array()
@@ -403,6 +405,7 @@ def test_searches_that_one_picture_cannot_show(ax):
 
 
 @pytest.mark.parametrize("plain", [KLR, KernelSVC, KernelRidge])
+@pytest.mark.slow
 def test_animation_leaves_the_estimator_alone(plain, tmp_path):
     plt.close("all")
     model = plain(kernel="rbf", warm_start=True).fit(*IRIS)

@@ -164,6 +164,7 @@ def test_gram_and_kernel_products(name, case):
 
 @settings(SEEDED, max_examples=16)
 @given(case=cases())
+@pytest.mark.slow
 def test_rows_whose_entries_mostly_have_a_usual_value(case):
     n, m, d = case.pick([700, 1301, 4500]), case.pick([300, 515, 801]), case.pick([45, 108, 300])
     case.team = case.pick([Team(1, 1), Team(2, 2)])
@@ -264,7 +265,7 @@ def plain_loss(loss, scores, labels, targets):
     return values, -derivatives.T
 
 
-def plain_hits(scores, labels):
+def plain_correct(scores, labels):
     return labels == (scores[0] > 0 if len(scores) == 1 else scores.argmax(axis=0))
 
 
@@ -275,7 +276,7 @@ def test_residuals(loss, case, scale):
     labels, targets, weight = draw_targets(case, loss, case.pick(ROW_COUNTS))
     scores = scale * case.rng.normal(size=targets.shape)
     intercept = scale * case.rng.normal(size=(len(scores), 2))[:, 0]
-    value, hits, residual = case.call(
+    value, correct, residual = case.call(
         primitives.residuals, loss, scores, intercept, targets, weight
     )
     scores += intercept[:, None]
@@ -283,7 +284,7 @@ def test_residuals(loss, case, scale):
     assert_within(value, values @ weight, 1e-14 * (1 + values) @ weight)
     assert_within(residual, expected, 1e-14 * (1 + abs(expected)))
     if loss != "squared_error":
-        assert hits == pytest.approx(plain_hits(scores, labels) @ weight, rel=1e-13)
+        assert correct == pytest.approx(plain_correct(scores, labels) @ weight, rel=1e-13)
 
 
 @pytest.mark.parametrize("loss", ["logistic", "softmax"])
@@ -307,7 +308,9 @@ def test_loss_gradient(loss, case, scale):
     labels, targets, weight = draw_targets(case, loss, len(L))
     design = np.column_stack([np.ones(len(L)), L])
     coef = scale * case.coefficients(len(targets), design.shape[1]).astype(float)
-    value, hits, pull = case.call(primitives.loss_gradient, loss, panels, coef, targets, weight)
+    value, correct, negative = case.call(
+        primitives.loss_gradient, loss, panels, coef, targets, weight
+    )
 
     scores = coef @ design.T
     values, residual = plain_loss(loss, scores, labels, targets)
@@ -316,11 +319,11 @@ def test_loss_gradient(loss, case, scale):
     slack = blur * (abs(residual) + blur).sum(axis=0) + 1e-14 * (1 + values)
     assert_within(value, values @ weight, slack @ weight)
     slack = 2 * blur + 16 * case.eps * abs(residual) + 1e-15
-    assert_within(pull, (residual * weight) @ design, (slack * weight) @ abs(design))
+    assert_within(negative, (residual * weight) @ design, (slack * weight) @ abs(design))
     if loss != "squared_error":
         ranked = np.sort(scores if len(scores) > 1 else [scores[0], 0 * scores[0]], axis=0)
         unsure = ranked[-1] - ranked[-2] <= 2 * blur
-        assert_within(hits, plain_hits(scores, labels) @ weight, (unsure + 1e-14) @ weight)
+        assert_within(correct, plain_correct(scores, labels) @ weight, (unsure + 1e-14) @ weight)
 
 
 @SEEDED

@@ -52,6 +52,7 @@ def test_several_targets_with_weights(kernel, alpha):
 @pytest.mark.parametrize(
     ("scale", "offset"), [(1e-9, 0), (1e9, 0), (1, 1e4), (np.array([1e-3, 1, 1e4]), 0)]
 )
+@pytest.mark.slow
 def test_units_of_the_targets(kernel, scale, offset):
     X, Y, X_new = problem(600)
     check_against_scikit_learn(X, Y * scale + offset, X_new, kernel=kernel, alpha=0.1)
@@ -60,6 +61,7 @@ def test_units_of_the_targets(kernel, scale, offset):
 @pytest.mark.parametrize(
     ("n", "d", "kernel"), [(2200, 12, "rbf"), (40, 1500, "linear"), (1, 3, "rbf")]
 )
+@pytest.mark.slow
 def test_shapes_of_data(n, d, kernel):
     X, Y, X_new = problem(n, d)
     ours = KernelRidge(0.1, kernel=kernel).fit(X, Y[:, :1]).predict(X_new)
@@ -140,6 +142,7 @@ def test_no_penalty_is_least_squares_of_least_norm(n, d, form, fit_intercept):
 
 
 @pytest.mark.parametrize(("kernel", "gamma"), [("laplacian", 1), ("rbf", 8)])
+@pytest.mark.slow
 def test_no_penalty_interpolates_as_scikit_learn_does(kernel, gamma):
     X, Y, X_new = problem()
     check_against_scikit_learn(X, Y, X_new, kernel=kernel, gamma=gamma, alpha=0)

@@ -52,6 +52,7 @@ def search_and_predictions(rows, y, weight=None, **params):
         ("poly", 0.2, 1, True, KFold(2)),
     ],
 )
+@pytest.mark.slow
 def test_every_fold_keeps_the_promise(kernel, gamma, k, weighted, cv, fit_intercept):
     y, weight = Y[:, :k], WEIGHT if weighted else np.ones(len(X))
     params = {"kernel": kernel, "gammas": [gamma], "cv": cv, "fit_intercept": fit_intercept}
@@ -86,6 +87,7 @@ def test_constant_targets(y):
 @pytest.mark.parametrize(
     "options", [{"rows": sparse.csr_array(X)}, {"rows": X, "max_memory": "40MB"}]
 )
+@pytest.mark.slow
 def test_sparse_rows_and_little_memory_change_nothing(options):
     params = {"y": Y, "alphas": [1, 0.01], "gammas": [0.5], "cv": 2}
     plain, other = (

@@ -124,7 +124,7 @@ DIFFERENCES = {
         "test_libsvm_convergence_warnings": "ConvergenceWarning.*max_iter",
         "test_max_iter": "ConvergenceWarning.*max_iter",
     },
-    (OTHER, "Writing into coef_"): {"test_immutable_coef_property": "DID NOT RAISE"},
+    (OTHER, "Writing into coef_"): {"test_immutable_coef_property": "broadcast"},
     (OTHER, "sparsify, densify"): {"test_sparsify": "no attribute 'sparsify'"},
     (OTHER, "set_callbacks"): {
         "test_logistic_regression_callback_support": "no attribute 'set_callbacks'",
@@ -183,6 +183,7 @@ def test_their_case(case):
 
 
 @pytest.mark.parametrize("suite", MODULES)
+@pytest.mark.slow
 def test_enough_cases_pass(suite):
     n_passed = sum(outcome(case) is None for case in CASES if case.suite.name == suite)
     assert n_passed >= FLOORS[suite][0 if IS_RECORDED else 1]
@@ -195,6 +196,7 @@ def test_every_difference_has_its_row(title, subject):
 
 
 @pytest.mark.skipif(not IS_RECORDED, reason=f"the lists are those of scikit-learn {RECORDED}")
+@pytest.mark.slow
 def test_the_lists_name_only_tests_that_exist():
     assert REASONS.keys() <= {case.name for case in ALL_CASES}
     applicable = [case for case in CASES if not isinstance(outcome(case), NotApplicable)]

@@ -117,6 +117,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize(("make", "y"), [(logistic, BINARY), (ridge, SIGNAL)])
+@pytest.mark.slow
 def test_every_cell_agrees_with_grid_search(make, y, options):
     search = make(**options)
     assert_agrees(search, GRAM if search.kernel == "precomputed" else X, y)
@@ -245,6 +246,7 @@ def nearly_linear():
 
 
 @pytest.mark.parametrize("data", [moons, stripes, unscaled, nearly_linear])
+@pytest.mark.slow
 def test_the_automatic_search_rivals_a_wide_grid(data):
     rows, y = data()
     search = KernelLogisticRegressionCV(cv=3).fit(rows[:240], y[:240])
@@ -255,12 +257,14 @@ def test_the_automatic_search_rivals_a_wide_grid(data):
 
 
 @pytest.mark.parametrize("data", [moons, stripes, unscaled])
+@pytest.mark.slow
 def test_the_automatic_search_crosses_plateaus_of_accuracy(data):
     rows, y = data()
     search = KernelLogisticRegressionCV(cv=3, scoring="accuracy").fit(rows[:300], y[:300])
     assert search.score(rows[300:], y[300:]) > 0.8
 
 
+@pytest.mark.slow
 def test_the_automatic_search_on_features_of_very_different_scales():
     rows, new, y, y_new = train_test_split(*load_wine(return_X_y=True), random_state=0)
     assert KernelLogisticRegressionCV(cv=3).fit(rows, y).score(new, y_new) > 0.9
@@ -268,12 +272,14 @@ def test_the_automatic_search_on_features_of_very_different_scales():
 
 @pytest.mark.parametrize("unit", [1e-4, 1, 1e4])
 @pytest.mark.parametrize("kernel", ["rbf", "laplacian", "linear"])
+@pytest.mark.slow
 def test_the_automatic_ridge_search_does_not_depend_on_units(kernel, unit):
     wide = ridge(kernel=kernel, alphas=np.logspace(-3, 2, 6), gammas=np.logspace(-2, 1, 7))
     search = KernelRidgeCV(kernel=kernel, cv=3).fit(X * unit, SIGNAL * 1e3)
     assert 1 - search.best_score_ <= 1.02 * (1 - wide.fit(X, SIGNAL).best_score_)
 
 
+@pytest.mark.slow
 def test_the_automatic_search_passes_over_cells_that_rounding_keeps_from_converging():
     """On this noise the walk drifts to alpha near 1e-7, where the refit used to warn."""
     rng = np.random.RandomState(0)
@@ -332,6 +338,7 @@ def test_one_list_may_be_given_and_the_other_searched():
 
 
 @pytest.mark.parametrize("backend", ["loky", "threading"])
+@pytest.mark.slow
 def test_parallel_workers_give_the_same_cells(backend):
     for search in (logistic(gammas=[0.5]), logistic(Cs=None, gammas=None)):
         with joblib.parallel_config(backend=backend):

@@ -96,6 +96,7 @@ def test_stop_iteration_from_a_kernel_or_a_scorer_reaches_the_caller():
 
 
 @pytest.mark.parametrize("params", [{}, {"n_components": 50}, {"kernel": "linear"}])
+@pytest.mark.slow
 def test_max_iter_holds_for_each_target(params):
     rng = np.random.default_rng(0)
     X, alphas = rng.normal(size=(500, 5)), np.logspace(-2, 1, 12)
@@ -222,6 +223,7 @@ def test_support_of_landmarks_among_many_blocks_and_of_models_without_rows():
 
 
 @pytest.mark.parametrize("name", ["KernelLogisticRegression", "KernelSVC", "KernelRidgeCV"])
+@pytest.mark.slow
 def test_a_very_long_exact_fit_is_announced_or_refused_before_it_starts(name, monkeypatch):
     def never(*_):
         raise AssertionError("The fit has started.")

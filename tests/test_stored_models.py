@@ -110,7 +110,7 @@ def raw_state(path):
     class Reader(pickle.Unpickler):
         def find_class(self, module, name):
             real = super().find_class(module, name)
-            return next(outer, real) if module == "klr_fast" else real
+            return next(outer, real) if module.startswith("klr_fast") else real
 
     with path.open("rb") as file:
         return Reader(file).load().state
@@ -218,6 +218,7 @@ for path in folder.glob("*/*.pickle"):
 """
 
 
+@pytest.mark.slow
 def test_models_move_between_instruction_sets(tmp_path):
     command, search_path = [sys.executable, "-c", CHILD, tmp_path], os.pathsep.join(sys.path)
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ from klr_fast import KernelSVC
 @pytest.mark.parametrize("C", [0.01, 1, 100])
 @pytest.mark.parametrize("fit_intercept", [True, False])
 @pytest.mark.parametrize(("n", "n_classes", "weighted"), [(450, 2, False), (120, 4, True)])
+@pytest.mark.slow
 def test_reaches_the_optimum(n, n_classes, weighted, fit_intercept, C):
     X, y, X_new = overlapping_classes(n, 6, n_classes)
     weight = np.random.default_rng(1).lognormal(size=n) if weighted else None
@@ -25,6 +26,7 @@ def test_reaches_the_optimum(n, n_classes, weighted, fit_intercept, C):
         assert model.dual_gap_ <= tol * model.objective_
 
 
+@pytest.mark.slow
 def test_enough_rows_for_float32():
     X, y, X_new = overlapping_classes(2100, 20, 2)
     best = reference.newton(gram(X, X, 0.04), y, 1.0, loss="squared_hinge")

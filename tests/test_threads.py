@@ -170,6 +170,7 @@ def add_blas(monkeypatch):
 
 @with_teams
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_a_blas_on_our_openmp_runtime_leaves_us_all_threads(name, add_blas):
     library = add_blas(OpenMPBlas())
     assert observe(name)[:2] == [2, 2]
@@ -347,6 +348,7 @@ BINDINGS = {
     [("OMP_PROC_BIND=true", order) for order in LOAD_ORDERS]
     + [(binding, "ours second") for binding in list(BINDINGS)[1:]],
 )
+@pytest.mark.slow
 def test_binding_threads_leaves_us_all_cores(binding, order):
     script = f"""
 {LOAD_ORDERS[order]}
@@ -362,6 +364,7 @@ with threadpool_limits(1):
 
 @with_teams
 @with_two_cores
+@pytest.mark.slow
 def test_a_lone_teams_workers_stay_bound_and_a_later_pinning_is_kept():
     script = f"""
 from test_threads import job, observe, watching_teams
@@ -379,6 +382,7 @@ result = [min(map(sorted, max(teams, key=len)), key=len), in_child(pinned), pinn
 @with_teams
 @with_two_cores
 @pytest.mark.parametrize("binding", ["OMP_PROC_BIND=true", "GOMP_CPU_AFFINITY"])
+@pytest.mark.slow
 def test_a_process_that_was_given_one_core_stays_on_it(binding):
     script = "from test_threads import observe; result = [observe(), in_child(observe)]"
     assert run(script, CORES[:1], **BINDINGS[binding]) == [[1, 1, CORES[:1]]] * 2
@@ -386,6 +390,7 @@ def test_a_process_that_was_given_one_core_stays_on_it(binding):
 
 @with_teams
 @with_two_cores
+@pytest.mark.slow
 def test_forked_processes_use_all_cores_and_give_the_same_bits():
     script = """
 from test_threads import JOBS, in_thread, job, np, observe
@@ -404,6 +409,7 @@ result = [*in_child(child), in_thread(in_child, observe), observe(), in_child(pi
 
 @with_teams
 @with_two_cores
+@pytest.mark.slow
 def test_a_child_imports_us_after_its_parent_led_a_team_on_our_runtime():
     script = """
 nothing = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: None)
@@ -419,6 +425,7 @@ result = in_child(child)
 
 @with_teams
 @with_two_cores
+@pytest.mark.slow
 def test_a_child_finishes_though_the_runtime_was_told_not_to_restart_after_a_fork():
     script = """
 import numpy
@@ -432,6 +439,7 @@ result = [observe(), in_thread(observe), in_child(observe), os.environ["KMP_INIT
 
 @with_teams
 @pytest.mark.parametrize(("known", "n_threads"), [(0, 2), (2, 1)])
+@pytest.mark.slow
 def test_no_team_draws_on_a_pool_that_a_fork_left_dead(known, n_threads):
     script = f"""
 from test_threads import forks, in_thread, observe
@@ -442,6 +450,7 @@ result = in_child(lambda: observe()[:2] + in_thread(observe)[:2])
 
 
 @with_teams
+@pytest.mark.slow
 def test_a_fork_while_another_thread_fits_gets_the_limits_back():
     script = """
 from test_threads import blas_limits, in_thread, own_cores

@@ -124,6 +124,7 @@ def test_warm_start_after_parameters_changed(case):
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.slow
 def test_warm_start_after_the_kernel_or_the_path_changed(name):
     case = Case(name, "exact")
     X, y, X_new, _ = case.data()
@@ -287,6 +288,7 @@ for n_components in (None, 300):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+@pytest.mark.slow
 def test_a_terminal_shows_progress_and_an_estimate_on_one_line():
     import termios
 
@@ -315,6 +317,7 @@ def test_a_terminal_shows_progress_and_an_estimate_on_one_line():
     assert re.search(r"fit: +[1-9]\d?%\|.*\| [\d:]+<[\d:]+", exact)
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_the_bar():
     manager = pytest.importorskip("jupyter_client.manager")
     pytest.importorskip("ipykernel")

@@ -143,6 +143,7 @@ def test_linear_softmax_regression():
     assert_allclose(model.predict_proba(X), theirs.predict_proba(X), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_polynomial_overfitting_and_its_cure(real):
     X, y = LOAD["microchips"]()
     folds = StratifiedKFold(shuffle=True, random_state=0)
@@ -174,6 +175,7 @@ def test_frame_with_a_bool_and_an_unscaled_salary(real):
         assert (linear.score(X_test, y_test), scaled.score(X_test, y_test)) == (0.88, 0.94)
 
 
+@pytest.mark.slow
 def test_watching_a_fit(real, axes, tmp_path, capsys):
     X, X_test, y, y_test = LOAD["penguins"]()
     if real:
@@ -200,6 +202,7 @@ def test_watching_a_fit(real, axes, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("kernel", "real_rmse"), [("rbf", 22.97), ("sobolev", 24.37)])
+@pytest.mark.slow
 def test_tuned_ridge(kernel, real_rmse, real, axes):
     data = LOAD["motorcycle"]()
     X, X_test, y, y_test = train_test_split(*data, test_size=0.2, random_state=42)
@@ -250,6 +253,7 @@ def test_svm_against_neighbours_and_a_line():
     assert svm >= 0.95 and svm >= neighbours - 0.01 and svm >= line + 0.05
 
 
+@pytest.mark.slow
 def test_digits(real):
     X, X_test, y, y_test = LOAD["digits"]()
     assert X.shape == ((10_000, 784) if real else (599, 64)) and X.max() == 1

@@ -104,7 +104,7 @@ _SHARED = {
     best_estimator_ : estimator
         The plain estimator, refitted with them. The attributes below are its own.
     cv_results_ : dict
-        Every cell tried, with the keys of ``GridSearchCV``.
+        Every candidate tried, with the keys of ``GridSearchCV``.
     n_splits_ : int
         The number of folds.""",
 }

@@ -1,6 +1,7 @@
 """The fitted model: a value that never changes, and that scores rows."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,17 +30,15 @@ class Model:
     flat: bool = False
     may_round: bool = True
 
-    def _terms(self) -> tuple[Array, Any]:
-        """The coefficients and centres to score with.
+    @cached_property
+    def _is_mostly_zero(self) -> bool:
+        """Ridge holds every training row, but on a smooth problem few have a coefficient."""
+        return bool(0 < np.count_nonzero(self.coef.any(axis=0)) < self.coef.shape[1] / 4)
 
-        Ridge holds every training row, but on a smooth problem few have a coefficient.
-        """
-        few = self.coef.shape[1] / 4
-        # A sample of the first score's coefficients spares most models the whole search.
-        if np.count_nonzero(self.coef[0, ::16]) * 16 < 2 * few:
-            used = np.flatnonzero(self.coef.any(axis=0))
-            if 0 < len(used) < few:
-                return self.coef[:, used], take_rows(self.centres, used)
+    def _terms(self) -> tuple[Array, Any]:
+        """The coefficients and centres to score with. Users may have written into the first."""
+        if self._is_mostly_zero and len(used := np.flatnonzero(self.coef.any(axis=0))):
+            return self.coef[:, used], take_rows(self.centres, used)
         return self.coef, self.centres
 
     def scores(self, X: Any) -> Array:

@@ -142,7 +142,8 @@ def products(panels: Sequence[Array], U: Array | None, V: Array | None) -> tuple
 def loss_gradient(
     loss: str, panels: Sequence[Array], coef: Array, targets: Array, weight: Array
 ) -> tuple[float, float, Array]:
-    """Return the loss of the scores coef @ [1, L].T, its hits' weight, and minus its gradient."""
+    """Return the loss of the scores coef @ [1, L].T, the correct rows' weight, and the loss's
+    negative gradient."""
     panels = _aligned(*panels)
     first = panels[0]
     team = _team(
@@ -157,7 +158,7 @@ def loss_gradient(
 def residuals(
     loss: str, scores: Array, intercept: Array, targets: Array, weight: Array
 ) -> tuple[float, float, Array]:
-    """Return the loss, the weight of the hits, and minus each row's unweighted derivatives."""
+    """Return the loss, the correct rows' weight, and minus each row's unweighted derivatives."""
     team = _team(scores.size * LOSS_COST)
     arrays = _aligned(scores, np.ascontiguousarray(intercept), targets, weight)
     return run(backend.residuals, team, loss, *arrays)

@@ -180,7 +180,7 @@ def _evaluate(loss: str, z: Array, y: Array, weight: Array) -> tuple[float, floa
     own = np.einsum("ci,ci->i", y, z)
     rival = np.where(y == 0, z, -np.inf)
     best_rival = rival.max(axis=0)
-    hits = (z[0] > 0) == y[0] if len(z) == 1 else own > best_rival
+    correct = (z[0] > 0) == y[0] if len(z) == 1 else own > best_rival
     if loss == "logistic":
         sign = 2 * y - 1
         margin = sign * z
@@ -198,10 +198,12 @@ def _evaluate(loss: str, z: Array, y: Array, weight: Array) -> tuple[float, floa
         sign = 2 * y - 1
         slack = np.maximum(1 - sign * z, 0)
         losses, residual = np.einsum("ci,ci->i", slack, slack), 2 * sign * slack
-    else:
+    elif loss == "squared_error":
         residual = y - z
         losses = np.einsum("ci,ci->i", residual, residual) / 2
-    return float(losses @ weight), float(hits @ weight), residual
+    else:
+        raise KeyError(loss)
+    return float(losses @ weight), float(correct @ weight), residual
 
 
 def loss_gradient(
@@ -217,20 +219,20 @@ def loss_gradient(
     columns = _columns(panels)
 
     def work(start: int, last: int) -> tuple[float, float, Array]:
-        value, hits, pull = 0.0, 0.0, np.zeros((len(W), 1 + W.shape[1]))
+        value, correct, negative = 0.0, 0.0, np.zeros((len(W), 1 + W.shape[1]))
         for rows in _steps(start, last, _SWEEP // max(W.shape[1], 256)):
             z = sum(W[:, span] @ L[rows].T for span, L in columns) + intercept[:, None]
-            more_value, more_hits, G = _evaluate(loss, z, targets[:, rows], weight[rows])
-            value, hits = value + more_value, hits + more_hits
+            more_value, more_correct, G = _evaluate(loss, z, targets[:, rows], weight[rows])
+            value, correct = value + more_value, correct + more_correct
             G *= weight[rows]
-            pull[:, 0] += G.sum(axis=1)
+            negative[:, 0] += G.sum(axis=1)
             G = G.astype(W.dtype, copy=False)
             for span, L in columns:
-                pull[:, 1:][:, span] += G @ L[rows]
-        return value, hits, pull
+                negative[:, 1:][:, span] += G @ L[rows]
+        return value, correct, negative
 
-    values, hits, pulls = zip(*_run(work, len(first), *team), strict=True)
-    return sum(values), sum(hits), np.sum(pulls, axis=0)
+    values, correct, negatives = zip(*_run(work, len(first), *team), strict=True)
+    return sum(values), sum(correct), np.sum(negatives, axis=0)
 
 
 def residuals(
@@ -240,8 +242,8 @@ def residuals(
         rows = slice(first, last)
         return _evaluate(loss, scores[:, rows] + intercept[:, None], targets[:, rows], weight[rows])
 
-    values, hits, parts = zip(*_run(work, len(weight), *team), strict=True)
-    return sum(values), sum(hits), np.hstack(parts)
+    values, correct, parts = zip(*_run(work, len(weight), *team), strict=True)
+    return sum(values), sum(correct), np.hstack(parts)
 
 
 def transform(new: Array, panels: Sequence[Array], M: Array, *team: int) -> Array:

@@ -55,7 +55,7 @@ class LocalSearch:
         """The next steps past an edge of a column, if its best candidate lies there."""
         scores = self.scores[j]
         best = _best(scores)
-        # Scores that count hits are level while a strong penalty leaves only the intercept.
+        # Scores that count rows are level while a strong penalty leaves only the intercept.
         if len(set(scores.values())) == 1 and self._error(scores[best]):
             return [i for i in (max(scores) + 2, max(scores) + 4) if i in _I_RANGE]
         for way in (2, -2):

@@ -26,7 +26,7 @@ class _Parameter:
 
     name: str
     ticks: list[str]
-    #: The step of each cell.
+    #: The step of each candidate.
     steps: Array
 
     @classmethod
@@ -37,7 +37,7 @@ class _Parameter:
         return cls(name, ticks, np.array([ordered.index(key) for key in keys]))
 
     def mark(self, axis: Axis, best: int, **text: Any) -> None:
-        """Label as many steps as there is room for, the best cell's among them."""
+        """Label as many steps as there is room for, the best candidate's among them."""
         stride = -(-len(self.ticks) // _MOST_TICKS)
         shown = range(self.steps[best] % stride, len(self.ticks), stride)
         axis.set_ticks(shown, [self.ticks[i] for i in shown], **style.LITERAL, **text)
@@ -47,7 +47,7 @@ class _Parameter:
 def _draw_surface(ax: Axes, up: _Parameter, across: _Parameter, scores: Array) -> None:
     surface = np.full((len(up.ticks), len(across.ticks)), np.nan)
     surface[up.steps, across.steps] = scores
-    # Hopeless cells can score so low that all the good ones would get one colour.
+    # Hopeless candidates can score so low that all the good ones would get one colour.
     worst, middle, top = np.nanpercentile(scores, [0, 50, 100])
     floor = max(worst, top - 2 * (top - middle)) if middle < top else worst
     image = ax.imshow(
@@ -57,7 +57,7 @@ def _draw_surface(ax: Axes, up: _Parameter, across: _Parameter, scores: Array) -
 
 
 def plot_cv_results(search: Any, *, ax: Axes | None = None) -> Axes:
-    """Draw the mean score of each cell of a search, with a star on the one chosen.
+    """Draw the mean score of each candidate of a search, with a star on the one chosen.
 
     Two parameters give a map, blank where the search did not go. One gives a curve, with a band of
     one standard deviation over the folds. The values tried are spaced evenly, in order.
@@ -88,10 +88,12 @@ def plot_cv_results(search: Any, *, ax: Axes | None = None) -> Axes:
     results = fitted_attribute(search, "cv_results_")
     if "mean_test_score" not in results:
         raise ValueError("This plot needs a search with a single score.")
-    best, cells = fitted_attribute(search, "best_index_"), results["params"]
+    best, candidates = fitted_attribute(search, "best_index_"), results["params"]
     scores = np.where(np.isfinite(results["mean_test_score"]), results["mean_test_score"], np.nan)
-    names = dict.fromkeys(name for cell in cells for name in cell)
-    parameters = [_Parameter.of(name, [cell.get(name) for cell in cells]) for name in names]
+    names = dict.fromkeys(name for candidate in candidates for name in candidate)
+    parameters = [
+        _Parameter.of(name, [candidate.get(name) for candidate in candidates]) for name in names
+    ]
     varied = [parameter for parameter in parameters if len(parameter.ticks) > 1] or parameters[:1]
     if len(varied) not in (1, 2):
         found = [parameter.name for parameter in varied]

@@ -26,26 +26,31 @@ def run_round(
     start: Point,
     n_steps: int,
     should_stop: Callable[[Point, float], bool],
-) -> None:
-    """Take up to `n_steps`, showing `should_stop` each point and its Newton decrement."""
+) -> Array | None:
+    """Take up to `n_steps`, showing `should_stop` each point and its Newton decrement.
+
+    Returns the coefficients at which a line search last overshot, if any did.
+    """
     start_gradient, start_objective = preconditioner.gradient(start.gradient), start.objective
     # L-BFGS-B first tries a step of length one. In these units that is the Newton step.
     unit = float(np.linalg.norm(start_gradient))
     if not unit**2 > 1e-300:
-        return
+        return None
     first = start_gradient.ravel() / unit
     # float32 sums are gathered in float64, whereas float64 ones gather their errors.
     units = 4 if basis.is_float32 else 4000
     noise = units * float(np.finfo(basis.dtype).eps) * start_objective / unit**2
-    latest, slope = start, first
+    latest, slope, reached, overshoot = start, first, np.zeros(first.size), None
 
     def change(x: Array) -> tuple[float, Array]:
-        nonlocal latest, slope
+        nonlocal latest, slope, overshoot
         if not x.any():
             return 0.0, first
         coef = start.coef + unit * preconditioner.step(x.reshape(start.coef.shape))
         latest = evaluate(basis, loss, start.C, coef)
         slope = preconditioner.gradient(latest.gradient).ravel() / unit
+        if slope @ (x - reached) > 0:
+            overshoot = coef
         difference = (latest.objective - start_objective) / unit**2
         # Near the optimum rounding swamps the difference, but the slopes still give it: the
         # trapezoid rule is exact for a quadratic.
@@ -53,6 +58,7 @@ def run_round(
         return trapezoid if abs(difference - trapezoid) < noise else difference, slope
 
     def on_step(intermediate_result: OptimizeResult) -> None:
+        reached[:] = intermediate_result.x
         length = unit * norm(slope, check_finite=False)  # unlike NumPy's, it cannot overflow
         if should_stop(latest, length * length / 2):
             raise StopIteration
@@ -61,3 +67,4 @@ def run_round(
     minimize(
         change, np.zeros(first.size), jac=True, method="L-BFGS-B", callback=on_step, options=options
     )
+    return overshoot

@@ -171,6 +171,15 @@ class State(Generic[B]):
             self._preconditioned_at = self.point.loss
         return self._preconditioner
 
+    def _precondition_at(self, coef: Array) -> None:
+        """Take the curvature from beyond the current point.
+
+        Steps die at the margin of a heavy row, whose curvature shows only past it.
+        """
+        self.basis.update_scores(self.loss, coef)
+        self._precondition()
+        self.basis.update_scores(self.loss, self.point.coef)
+
     def _is_stale(self) -> bool:
         """Whether the loss, and with it the curvature, has changed since the preconditioner."""
         then, factor = self._preconditioned_at, tuning.STALE_LOSS
@@ -213,7 +222,9 @@ class State(Generic[B]):
             length = (
                 tuning.ROUND * self._sample_factor * (4 if self._precondition().tail.size else 1)
             )
-            run_round(self.basis, self.loss, self._precondition(), before, int(length), should_stop)
+            overshoot = run_round(
+                self.basis, self.loss, self._precondition(), before, int(length), should_stop
+            )
             self.basis.update_scores(self.loss, self.point.coef)
             advanced = excess < 0.5 * best or self.has_advanced(before.objective, 0)
             stale, unfinished = self._is_stale(), not reached()
@@ -221,4 +232,6 @@ class State(Generic[B]):
                 self._sample_factor = min(2 * self._sample_factor, tuning.MOST_SAMPLE_FACTOR)
             if stale or unfinished:
                 self._preconditioner = None
+            if self.loss.kinked and overshoot is not None and unfinished and excess > 0.5 * best:
+                self._precondition_at(overshoot)
             best, n_idle = min(best, excess), 0 if advanced else n_idle + 1
