@@ -18,6 +18,7 @@ from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._kernels.external import scikit_learn_kernel
 from klr_fast._kernels.features import Features
+from klr_fast._kernels.matrices import matrix
 from klr_fast._primitives.spec import Formula, Operation, Reduction, Spec
 from klr_fast._typing import Array
 
@@ -74,9 +75,7 @@ class BaseKernel(BaseEstimator, ABC):
         -------
         ndarray of shape (n, m)
         """
-        from klr_fast.pairwise import pairwise_kernels  # which imports this module
-
-        return pairwise_kernels(X, Y, self)
+        return matrix(self, None, X, Y)
 
     def __add__(self, other: "BaseKernel") -> "Sum":
         return Sum(self, other) if isinstance(other, BaseKernel) else NotImplemented

@@ -1,11 +1,9 @@
 """The public kernel functions."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.metrics import pairwise
 from sklearn.utils import check_array
 from sklearn.utils.parallel import Parallel, delayed
@@ -14,42 +12,20 @@ from klr_fast import _primitives as primitives
 from klr_fast._checks import (
     check_function_rows,
     check_objects,
-    check_rows,
     holds_objects,
-    names_of,
-    order_by_name,
     refuse_masked,
     refuse_nat,
     result_dtype,
 )
-from klr_fast._estimators.kernel_choice import checked_spread
 from klr_fast._kernels import named
 from klr_fast._kernels.base import FLOAT64, Kernel, check_finite
-from klr_fast._kernels.compiled import CompiledKernel
 from klr_fast._kernels.external import ObjectKernel, row_positions
-from klr_fast._kernels.features import Features
-from klr_fast._resources.budget import free_memory, most_threads
-from klr_fast._rows.table import LocalTable
-from klr_fast._slicing import count_rows, spans, take
+from klr_fast._kernels.matrices import check_pair, evaluator, matrix
+from klr_fast._resources.budget import most_threads
+from klr_fast._slicing import count_rows, spans
 from klr_fast._typing import Array, Matrix
 from klr_fast._user_code import UserErrors
 from klr_fast.kernels import BaseKernel
-
-# From this many features, computing half of a symmetric matrix repays copying the other half.
-_MIRROR_FEATURES = 100
-
-
-def _check_pair(X: Any, Y: Any, check: Callable[..., Matrix]) -> tuple[Matrix, Matrix]:
-    """Check two tables. Frames with the same names in another order are matched by name."""
-    rows = check(X)
-    if Y is None or Y is X:
-        return rows, rows
-    others, names = check(Y, "Y"), names_of(X)
-    if rows.shape[1] != others.shape[1]:
-        raise ValueError(f"X has {rows.shape[1]} features, but Y has {others.shape[1]}.")
-    if names and set(names) == set(names_of(Y) or ()):
-        others = others[:, order_by_name(Y, names, "Y")]
-    return rows, others
 
 
 def _object(name: str, given: Any, params: dict[str, Any], drop_unknown: bool) -> BaseKernel:
@@ -70,68 +46,17 @@ def _object(name: str, given: Any, params: dict[str, Any], drop_unknown: bool) -
     return named.CLASSES[name](**own) if kernel is None else kernel
 
 
-def _spread(Y: Matrix, columns: Array | None) -> float:
-    ones = np.ones(Y.shape[0])
-    return checked_spread(LocalTable(Y, ones, ones), columns=columns)
-
-
-def _built(
-    given: BaseKernel, gamma: Any, X: Any, Y: Any
-) -> tuple[Kernel, Matrix, Matrix, np.dtype]:
-    """Return the kernel that computes, its checked rows, and the precision to evaluate it in."""
-    names, (X, Y) = names_of(X), _check_pair(X, Y, check_rows)
-    features = Features(X.shape[1], names, partial(_spread, Y), gamma)
-    kernel = given._resolve(features)._compile().near(X, Y)
-    # With a more extreme gamma, the distances that matter leave float32's range.
-    fits = (
-        isinstance(kernel, CompiledKernel)
-        and kernel.scale is None
-        and 1e-25 < kernel.spec.gamma < 1e25
-    )
-    dense = not (sparse.issparse(X) or sparse.issparse(Y))
-    return kernel, X, Y, result_dtype(X, Y) if fits and dense else FLOAT64
-
-
 def _function(
     function: Callable[..., Any], params: dict[str, Any], rowwise: bool, X: Any, Y: Any
 ) -> tuple[Kernel, Matrix, Matrix, np.dtype]:
-    """As `_built`, for a user's function of two rows, or of two blocks of them."""
+    """As `evaluator`, for a user's function of two rows, or of two blocks of them."""
     kernel, Y = named.function_kernel(function, params, rowwise), X if Y is None else Y
     if not (holds_objects(X) or holds_objects(Y)):
-        return kernel, *_check_pair(X, Y, check_function_rows), FLOAT64
+        return kernel, *check_pair(X, Y, check_function_rows), FLOAT64
     X, Y = check_objects(X), check_objects(Y, "Y")
     rows = row_positions(count_rows(X))
     others = rows if Y is X else row_positions(count_rows(Y))
     return ObjectKernel(kernel, X, Y), rows, others, FLOAT64
-
-
-def _gram(kernel: Kernel, X: Matrix, Y: Matrix, working: np.dtype) -> Array:
-    n, m, dtype = X.shape[0], Y.shape[0], result_dtype(X, Y)
-    n_bytes = n * m * dtype.itemsize
-    if n_bytes > 1e8 and n_bytes > free_memory():
-        raise MemoryError(
-            f"This kernel matrix needs {n_bytes / 1e6:.0f} MB, more than is free. "
-            "kernel_matmul multiplies by it without storing it."
-        )
-    K, Q = primitives.aligned_empty((n, m), dtype), kernel.points(Y, working)
-    bounded = kernel.is_bounded(X, Y)
-    half = X is Y and X.shape[1] >= _MIRROR_FEATURES
-    step = kernel.rows_per_step(X, Q, working)
-    # A strip of 512 rows gives each of two threads a whole tile.
-    for rows in spans(n, 512 if half and kernel.is_ready(X, working) else step):
-        columns = take(Q, slice(0, rows.stop if half else m))
-        out = K[rows, : columns.shape[0]]
-        if working == dtype:
-            kernel.fill(kernel.points(X[rows], working), columns, out)
-        else:
-            out[:] = kernel.block(X[rows], columns)
-        if not bounded:
-            check_finite(out)
-    if half:
-        primitives.mirror(K)
-    if X is Y and kernel.stationary:
-        np.fill_diagonal(K, 1)
-    return K
 
 
 def _pair_by_pair(
@@ -198,9 +123,7 @@ def pairwise_kernels(
         assert callable(metric)
         return _pair_by_pair(metric, params, X, Y, n_jobs)
     given = _object(name, metric, params, filter_params)
-    kernel, X, Y, working = _built(given, params.get("gamma"), X, Y)
-    with primitives.own_cores(most_threads(None, 0)), np.errstate(over="ignore"):
-        return _gram(kernel, X, Y, working)
+    return matrix(given, params.get("gamma"), X, Y)
 
 
 def rbf_kernel(X: Any, Y: Any = None, gamma: Any = None) -> Array:
@@ -266,7 +189,7 @@ def kernel_matmul(
         assert callable(kernel)
         built, X, Y, working = _function(kernel, params, False, X, Y)
     else:
-        built, X, Y, working = _built(
+        built, X, Y, working = evaluator(
             _object(name, kernel, params, False), params.get("gamma"), X, Y
         )
     refuse_masked(V=V)

@@ -112,7 +112,7 @@ def loss_gradient(
         tile = w + k * ld_w
         if r:
             copy_rows(&W[0, 0], r, k, r, w, ld_w)
-        sums = z + k * ROWS  # by lane: the residuals of each score, the loss, the correct rows' weight
+        sums = z + k * ROWS  # by lane: the residuals of each score, the loss, the correct weight
         memset(sums, 0, (k + 2) * ROWS * sizeof(double))
         last = share(n, part + 1, n_parts)
         for start from share(n, part, n_parts) <= start < last by TILE:
@@ -157,7 +157,7 @@ def residuals(
     loss, const double[:, ::1] scores, const double[::1] intercept, const double[:, ::1] targets,
     const double[::1] weight, int n_parts, int n_threads,
 ):
-    """Return the loss, the correct rows' weight and the unweighted residuals of `scores` + `intercept`."""
+    """Return the loss, the correct weight and unweighted residuals of `scores` + `intercept`."""
     cdef Loss kind = LOSSES[loss]
     cdef Py_ssize_t k = scores.shape[0], n = scores.shape[1], last, i, m, c, j
     cdef int part

@@ -169,7 +169,7 @@ class Case:
     @property
     def given_ours(self):
         """Whether one of our estimators is among the parameters."""
-        return any(type(v).__module__ == "klr_fast" for v in self.params.values())
+        return any(type(v).__module__.startswith("klr_fast.") for v in self.params.values())
 
     @cached_property
     def arguments(self):

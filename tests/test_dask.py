@@ -139,6 +139,7 @@ def test_rows_stay_on_the_workers(client):
     assert model.X_fit_.shape == (10, 40)
 
 
+@pytest.mark.slow
 def test_a_cluster_predicts(client):
     model = KLR().fit(X, TEXT)
     assert_allclose(model.predict_proba(lazy(X)).compute(), model.predict_proba(X), atol=1e-12)

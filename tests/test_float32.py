@@ -137,6 +137,7 @@ def test_the_constants_of_the_audit_hold(check, findings):
         (accuracy, "FLOAT32_NORM", 3),
     ],
 )
+@pytest.mark.slow
 def test_the_check_refuses_a_lax_constant(check, findings, monkeypatch, module, name, factor):
     """The factors leave room for machines whose rounding is kinder to these seeds."""
     monkeypatch.setattr(module, name, factor * getattr(module, name))

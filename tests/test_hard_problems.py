@@ -97,6 +97,7 @@ def test_a_refinement_that_diverges_is_taken_back(seed):
 
 
 @pytest.mark.parametrize("seed", [2, 5, 8])
+@pytest.mark.slow
 def test_the_hinge_gets_past_the_margins_of_heavy_rows(seed):
     model = KernelSVC("poly", C=1e8, degree=6).fit(*noisy_classes(50, n_classes=2, seed=seed))
     assert model.fit_info_["status"] == "converged"

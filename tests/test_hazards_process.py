@@ -117,6 +117,7 @@ def test_threads_share_one_model(name):
     np.testing.assert_allclose(np.concatenate(parts), answers(model, X), atol=1e-10)
 
 
+@pytest.mark.slow
 def test_joblib_workers(expected):
     with joblib.parallel_config("loky", inner_max_num_threads=1), joblib.Parallel(2) as parallel:
         assert_all_agree(parallel(joblib.delayed(job)(name) for name in JOBS), expected)

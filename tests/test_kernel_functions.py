@@ -89,8 +89,6 @@ class Blocks:
 @pytest.mark.parametrize("case", CASES)
 def test_a_function_gives_the_model_of_its_matrix(name, case):
     X, pair = CASES[case]
-    if name.endswith("CV") and case not in ("booleans", "ids", "list of text", "pandas"):
-        return pytest.skip("the searches read their rows as the plain estimators do")
     K, weight = Blocks(pair)(X, X), np.arange(N) % 3
     model = build(name, kernel=pair if "Ridge" in name else Blocks(pair)).fit(X, y, weight)
     plain = build(name, kernel="precomputed").fit(K, y, weight)

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,14 +12,9 @@ from klr_fast._kernels import gaussian_process, named
 from klr_fast._kernels.base import Kernel
 from klr_fast._kernels.external import MatrixKernel, ObjectKernel
 from klr_fast._kernels.features import Features, check_gamma_text
-from klr_fast._rows.rows import Rows
-from klr_fast._rows.table import Encoder, Table
-from klr_fast._slicing import CHUNK_ENTRIES, row_width, spans
-from klr_fast._typing import Array, Matrix
+from klr_fast._moments import feature_spread
+from klr_fast._rows.table import Table
 from klr_fast.kernels import BaseKernel, _Single
-
-# Below this standard deviation, squared distances underflow and their gamma overflows.
-LEAST_SPREAD = 1e-150
 
 
 @dataclass(frozen=True)
@@ -69,41 +63,6 @@ class KernelChoice:
         return {key: params[key] for key in params if key.endswith("__gamma")} or None
 
 
-def _sum_on_columns(
-    X: Matrix, y: Array, weight: Array, columns: Array, function: Callable[..., Any], *args: Any
-) -> Any:
-    steps = spans(len(weight), CHUNK_ENTRIES / 8 / row_width(X))
-    return sum(function(X[rows][:, columns], y[rows], weight[rows], *args) for rows in steps)
-
-
-@dataclass
-class _SomeColumns(Table):
-    """Some columns of a table, for summaries that are sums over its rows."""
-
-    table: Table
-    columns: Array
-
-    def each(self, function: Callable[..., Any], *args: Any) -> list[Any]:
-        return self.table.each(_sum_on_columns, self.columns, function, *args)
-
-    def rows(self, encode: Encoder, seed: int) -> Rows:
-        raise NotImplementedError
-
-
-def checked_spread(
-    table: Table, least: float = LEAST_SPREAD, columns: Array | None = None
-) -> float:
-    """Return the standard deviation of X's entries, unless it is too small to compute with."""
-    table = table if columns is None else _SomeColumns(table, columns)
-    spread = float(table.weight_and_spread(of_targets=False)[2])
-    if 0 < spread < least:
-        raise ValueError(
-            f"The standard deviation of X is {spread:.2g}, outside the range from {least:g} to "
-            "1e+150 in which the kernel's scale can be found. Scale the features."
-        )
-    return spread
-
-
 def refuse_unused(estimator: Any, names: list[str]) -> None:
     """Refuse values that were given for these parameters beside a kernel object."""
     if named.as_object(estimator.kernel) is None:
@@ -129,7 +88,7 @@ def _of_name(name: str, estimator: Any, extra: dict[str, Any]) -> BaseKernel:
 
 
 def _resolve(kernel: BaseKernel, gamma: Any, table: Table) -> KernelChoice:
-    spread = partial(checked_spread, table, LEAST_SPREAD)
+    spread = partial(feature_spread, table.each)
     resolved = kernel._resolve(Features(table.n_features, table.names, spread, gamma))
     open_parts, gammas = [], []
     for given, part in zip(kernel._parts(), resolved._parts(), strict=True):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
-from klr_fast._rows.table import Table, check_total
+from klr_fast._moments import check_total, target_moments
+from klr_fast._rows.table import Table
 from klr_fast._solver.problem import Expansion
 from klr_fast._typing import Array, Matrix
 
@@ -156,7 +157,7 @@ class NumberTargets:
 
     @classmethod
     def of(cls, table: Table, columns: Array, centre: bool) -> "NumberTargets":
-        total, mean, spread = table.weight_and_spread(of_targets=True)
+        total, mean, spread = target_moments(table.each)
         spread = np.where(spread > 0, spread, np.abs(mean))[columns]
         scale = float(spread[spread > 0].min()) if spread.any() else 1.0
         near = bool(np.all(np.abs(mean[columns]) <= 300 * spread))

@@ -3,7 +3,8 @@
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
-from klr_fast._estimators.kernel_choice import KernelChoice, checked_spread
+from klr_fast._estimators.kernel_choice import KernelChoice
+from klr_fast._moments import feature_spread
 from klr_fast._rows.table import LocalTable
 from klr_fast._slicing import CHUNK_ENTRIES, spans
 
@@ -21,7 +22,7 @@ def typical_gamma(choice: KernelChoice, table: LocalTable) -> float:
     a composite kernel share the gamma, and get the geometric mean of their own.
     """
     for part in choice.open_parts:
-        checked_spread(table, _LEAST_FOR_GAMMA, part.columns)
+        feature_spread(table.each, part.columns, _LEAST_FOR_GAMMA)
     columns, kept = StandardScaler(with_mean=False), np.flatnonzero(table.weight)
     for some in spans(len(kept), CHUNK_ENTRIES / 4 / table.row_width):
         rows = kept[some]
@@ -43,7 +44,7 @@ def typical_C(choice: KernelChoice, table: LocalTable, seed: int) -> float:
     if choice.has_gamma:
         return 1.0
     if choice.kernel.linear or choice.kernel.pairwise:
-        checked_spread(table, _LEAST_FOR_C if choice.kernel.linear else _LEAST_FOR_C**2)
+        feature_spread(table.each, None, _LEAST_FOR_C if choice.kernel.linear else _LEAST_FOR_C**2)
     kernel, X = choice.kernel.bind(table.X, table.objects)
     n_rows = int(np.clip(CHUNK_ENTRIES / 4 / table.row_width, 4, _SAMPLE))
     X = X[np.random.default_rng(seed).choice(np.flatnonzero(table.weight), n_rows)]
