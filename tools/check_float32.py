@@ -281,7 +281,7 @@ def report(findings: Sequence[Finding]) -> bool:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=373, help="the number of problems")
+    parser.add_argument("--count", type=int, default=750, help="the number of problems")
     options = parser.parse_args(arguments)
     seeds = range(options.first, options.first + options.count)
     return 0 if report([found for seed in seeds if (found := measure(seed))]) else 1

@@ -58,7 +58,7 @@ MOST_CONDITION = 1e8
 # Leaving float32.
 
 #: Rounding moves the scores in proportion to the norm of the dual point. Scaled to a probability
-#: error of 1e-3, no fit of tools/check_float32.py had a norm below 4,400.
+#: error of 1e-3, no fit of tools/check_float32.py had a norm below 4,800.
 FLOAT32_NORM = 4000
 #: The share of the permitted gap that a float32 fit keeps back. The audit widens the gap by a
 #: tenth, and needs as much again for its other terms.

@@ -1,7 +1,7 @@
 """Checking in float64 a model that was fitted in float32.
 
 The constants that bound rounding errors are measured, not proved: `python -m tools.check_float32`
-prints the worst case beside each. The figures below are from its 355 fits, most of them smooth
+prints the worst case beside each. The figures below are from its 716 fits, most of them smooth
 problems with noisy labels and a large C. A is a model's coefficients and G its dual point, and a
 unit is the precision times |A - G|^2.
 """
@@ -22,19 +22,20 @@ _N_SAMPLED, _SIGMAS = 256, 4
 # (a + e)^2 <= (1 + t) a^2 + (1 + 1 / t) e^2. This is t = 0.1; the next two allow for e.
 _WIDENING = 1.1
 # A descent may stray along directions whose norms are mostly rounding, which leaves A far from
-# G. Outside the pivots' span, the widened gap then missed up to 2,350 units.
-_CEILING = 3000
+# G. Outside the pivots' span, the widened gap then missed up to 12,000 units. The tail is long, and
+# ordinary fits have room for a million, so the margin is wide.
+_CEILING = 30_000
 # Small pivots magnify the rounding of G @ L. Within their span, the root of what the widened gap
-# missed was up to 2.6 times the precision times |G| over the least pivot.
+# missed was up to 3 times the precision times |G| over the least pivot.
 _MAGNIFIED = 10
-# A gap that is measured by a float32 product with K was off by up to 1.2 units.
+# A gap that is measured by a float32 product with K was off by about one unit at most.
 _PRODUCT_UNITS = 4
 # A gap that cannot harm the probabilities, over the square of the permitted move: 5e-4 at the
-# default tol. Scaled to a probability error of 1e-3, no fit had less than 15,600.
+# default tol. Scaled to a probability error of 1e-3, no fit had less than 14,600.
 _HARMLESS = 5600
 # The ceiling is seldom approached, so it spares a pass up to this many times what is harmless.
-# Scaled to a probability error of 1e-3, no fit had a ceiling of less than 40 times that.
-_SELDOM = 14
+# Scaled to a probability error of 1e-3, no fit had a ceiling of less than 73 times that.
+_SELDOM = 25
 
 
 def _recount(
