@@ -22,13 +22,18 @@ class Loss:
     max_curvature: float
     #: Whether the scores share one distribution, so that adding a constant to all changes nothing.
     coupled: bool = False
-    #: Whether predictions are probabilities. They then move as the residuals do; otherwise they
-    #: are the scores themselves.
+    #: Whether predictions are logistic or softmax probabilities, which move as the residuals do.
+    #: Otherwise they are the scores themselves.
     probabilistic: bool = False
     #: Whether the curvature is the same everywhere, and for every score.
     quadratic: bool = False
     #: Whether the curvature jumps.
     kinked: bool = False
+
+    @property
+    def slope(self) -> float:
+        """How far a prediction can move with its score."""
+        return 0.25 if self.probabilistic else 1.0
 
 
 def _variance(residual: Array) -> Array:

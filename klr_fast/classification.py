@@ -76,7 +76,9 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         ((_, part),) = parts
         centres = choice.kernel.hold(part.centres, table.objects)
         support = np.zeros(0, np.intp) if part.support is None else part.support
-        weights = part.coef @ centres if choice.kernel.linear else None
+        weights = (
+            choice.kernel.on_own_columns(part.coef @ centres) if choice.kernel.linear else None
+        )
         return Model(choice, part.coef, centres, part.intercept, support, weights)
 
     @property

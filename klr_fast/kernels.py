@@ -99,6 +99,10 @@ class BaseKernel(BaseEstimator, ABC):
             for name, value in self._params().items()
         )
 
+    def __hash__(self) -> int:
+        """Parameters can change, so only the type counts."""
+        return hash(type(self))
+
     def _params(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)}
 
@@ -287,7 +291,7 @@ class Polynomial(_WithGamma):
 
 
 class Linear(_Single):
-    """The inner product, ``sum(x * z)``. Alone and on all columns, it gives a model ``coef_``.
+    """The inner product, ``sum(x * z)``. Alone, it gives a model ``coef_``.
 
     Parameters
     ----------

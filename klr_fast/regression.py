@@ -15,6 +15,7 @@ from klr_fast._estimators.docs import with_shared_docs
 from klr_fast._estimators.kernel_choice import KernelChoice
 from klr_fast._estimators.model import Model
 from klr_fast._estimators.targets import C_of, NumberTargets, Targets
+from klr_fast._kernels.base import Kernel
 from klr_fast._losses import SQUARED_ERROR, Loss
 from klr_fast._rows.table import LocalTable, Table
 from klr_fast._typing import Array, Matrix
@@ -22,20 +23,24 @@ from klr_fast._typing import Array, Matrix
 
 def _values(estimator: Any, scores: Array, dtype: np.dtype) -> Array:
     model = estimator._model
-    return (scores[0] if model.flat else scores.T).astype(dtype if model.may_round else np.float64)
+    return (scores[0] if model.flat else scores.T).astype(
+        dtype if model.fits_float32 else np.float64
+    )
 
 
 def check_alpha(alpha: Any) -> float:
     return check_real(alpha, "alpha", 0 if alpha == 0 else 1e-30, 1e30)
 
 
-def _row_coefficients(table: LocalTable, alpha: float, W: Array, b: Array, y: Array) -> Array:
+def _row_coefficients(
+    table: LocalTable, kernel: Kernel, alpha: float, W: Array, b: Array, y: Array
+) -> Array:
     """Return coefficients of the training rows that add up to the features' weights W."""
     X, weight = table.X, table.weight[:, None]
     if alpha:
         return (y - X @ W.T - b) * weight / alpha
     # Columns of unit norm keep the normal equations sound, whatever their units.
-    X = X.astype(np.float64, copy=False)
+    X = kernel.on_own_columns(X.astype(np.float64, copy=False))
     norms = np.sqrt(table.weight @ (X * X))
     scale = 1 / np.where(norms > 0, norms, 1)
     X, W = X * scale, W * scale
@@ -87,7 +92,7 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
             columns = targets.columns
             intercept[columns] = part.intercept
             if weights is not None:
-                weights[columns] = part.coef @ part.centres
+                weights[columns] = choice.kernel.on_own_columns(part.coef @ part.centres)
             if not exact:
                 coef[:, columns] = part.coef.T
             elif part.support is not None:
@@ -96,7 +101,7 @@ class RidgeModel(MultiOutputMixin, RegressorMixin, KernelModel):
                 assert isinstance(table, LocalTable) and weights is not None
                 y, alpha = table.y.reshape(-1, k)[:, columns], self._alphas(table)[columns[0]]
                 coef[:, columns] = _row_coefficients(
-                    table, alpha, weights[columns], part.intercept, y
+                    table, choice.kernel, alpha, weights[columns], part.intercept, y
                 )
         return Model(
             choice,

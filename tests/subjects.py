@@ -10,7 +10,9 @@ from sklearn.model_selection import KFold
 
 import klr_fast
 
-CLASSIFIERS = ["KernelLogisticRegression", "KernelSVC", "KernelLogisticRegressionCV"]
+#: The classifiers without probabilities, and the names of their losses in `reference`.
+MARGIN_LOSSES = {"KernelSVC": "squared_hinge"}
+CLASSIFIERS = ["KernelLogisticRegression", *MARGIN_LOSSES, "KernelLogisticRegressionCV"]
 LOGISTIC = [name for name in CLASSIFIERS if "Logistic" in name]
 ESTIMATORS = [*CLASSIFIERS, "KernelRidge", "KernelRidgeCV"]
 #: Each returns the RBF kernel matrix of X and Y.
@@ -42,7 +44,7 @@ def build(name, C=10.0, gamma="scale", kernel="rbf", **params):
 
 def tolerances(name):
     """The default tol, and a tight one for KernelSVC, whose default says little of the scores."""
-    return [{}, {"tol": TIGHT}] if name == "KernelSVC" else [{}]
+    return [{}, {"tol": TIGHT}] if name in MARGIN_LOSSES else [{}]
 
 
 def answers(model, X):
@@ -68,7 +70,8 @@ def hinge_objective(model, K, y, weight=None):
     coef = np.zeros((len(y), len(model.intercept_)))
     coef[model.support_] = model.dual_coef_.T
     weight = 1.0 if weight is None else weight
-    return reference.objective(K, coef, model.intercept_, y, model.C, weight, "squared_hinge")
+    loss = MARGIN_LOSSES[type(model).__name__]
+    return reference.objective(K, coef, model.intercept_, y, model.C, weight, loss)
 
 
 def assert_hinge_promise(model, K, y, minimum, weight=None):
@@ -85,15 +88,15 @@ def assert_optimal(name, X, y, X_new, C=10.0, gamma=1.0, weight=None, **params):
     if "Ridge" in name:
         penalty = np.diag(np.ones(len(y)) / (C if weight is None else C * weight))
         expected = K_new @ np.linalg.solve(K + penalty, y)
-    elif name == "KernelSVC":
-        best = reference.newton(K, y, C, weight, loss="squared_hinge")
+    elif name in MARGIN_LOSSES:
+        best = reference.newton(K, y, C, weight, loss=MARGIN_LOSSES[name])
         expected = best.scores(K_new).squeeze()
     else:
         expected = reference.newton(K, y, C, weight).proba(K_new)
     for tol in tolerances(name):
         model = build(name, C, gamma, **params | tol).fit(X, y, weight)
         assert abs(answers(model, X_new) - expected).max() <= allowed_error(model, y)
-        if name == "KernelSVC" and not tol:
+        if name in MARGIN_LOSSES and not tol:
             assert_hinge_promise(model, K, y, best.objective, weight)
 
 

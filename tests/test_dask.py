@@ -18,6 +18,7 @@ from scipy import sparse
 from sklearn.base import clone
 
 from klr_fast import KLR, KernelLogisticRegressionCV, KernelRidge, KernelSVC
+from klr_fast._estimators.kernel_choice import KernelChoice
 from klr_fast._estimators.reading import read_table
 from klr_fast._resources import budget
 from klr_fast._rows.block import new_block
@@ -305,7 +306,9 @@ def test_rows_are_placed_in_proportion_to_memory(sizes, limits):
 
 def test_a_shard_travels_without_the_panels_that_can_be_recomputed():
     block = new_block(0, X, SIGNAL[None], WEIGHT, 0)
-    stored = replace(block, source=Centred(np.zeros(3)), panels=(X,))
+    stored = replace(
+        block, source=Centred(KernelChoice("linear", {}).kernel, np.zeros(3)), panels=(X,)
+    )
     shard = dask_shard.Shard([stored, replace(block, panels=(X,))])
     first, second = pickle.loads(pickle.dumps(shard)).blocks
     assert first.panels is None

@@ -133,7 +133,7 @@ def test_the_constants_of_the_audit_hold(check, findings):
         (audit, "_MAGNIFIED", 0.1),
         (audit, "_PRODUCT_UNITS", 0.05),
         (audit, "_HARMLESS", 30),
-        (audit, "_SELDOM", 30),
+        (audit, "_TRUSTED", 30),
         (accuracy, "FLOAT32_NORM", 3),
     ],
 )

@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.exceptions import NotFittedError
 from subjects import (
+    MARGIN_LOSSES,
     allowed_error,
     answers,
     build,
@@ -413,15 +414,15 @@ def test_a_kernel_rounded_to_float32_is_accepted(name, kernel, n, dtype):
     # Rounding leaves K indefinite, so only ridge has a solution for the matrix as it is given.
     if "Ridge" in name:
         expected = K @ np.linalg.solve(K + np.eye(n), y)
-    elif name == "KernelSVC":
-        best = reference.newton_cg(exact, y, 1.0, loss="squared_hinge")
+    elif name in MARGIN_LOSSES:
+        best = reference.newton_cg(exact, y, 1.0, loss=MARGIN_LOSSES[name])
         expected = best.scores(exact)
     else:
         expected = reference.newton_cg(exact, y, 1.0).proba(exact)
     for tol in tolerances(name):
         model = build(name, 1.0, kernel="precomputed", **tol).fit(K, y)
         assert abs(answers(model, K) - expected).max() <= allowed_error(model, y, K.max())
-        if name == "KernelSVC" and not tol:
+        if name in MARGIN_LOSSES and not tol:
             # The gap speaks of the given matrix, so the reference's model is valued on that too.
             given = K.astype(float)
             least = reference.objective(given, best.coef, best.intercept, y, 1, 1, "squared_hinge")

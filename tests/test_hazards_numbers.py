@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from subjects import (
     LOGISTIC,
+    MARGIN_LOSSES,
     allowed_error,
     answers,
     assert_optimal,
@@ -219,7 +220,7 @@ def test_whole_weights_are_repeated_rows(name, kernel, n_components):
         repeated = build(name, **params).fit(X.repeat(counts, axis=0), y.repeat(counts))
         assert kernel == "linear" or weighted.gamma_ == pytest.approx(repeated.gamma_, rel=1e-12)
         allowed = min(1e-4, allowed_error(repeated, y.repeat(counts)))
-        if name == "KernelSVC" and not tol:
+        if name in MARGIN_LOSSES and not tol:
             assert weighted.objective_ == pytest.approx(repeated.objective_, rel=1e-3)
             allowed = sum(allowed_error(model, y, diagonal) for model in (weighted, repeated))
         assert abs(answers(weighted, X_new) - answers(repeated, X_new)).max() <= allowed

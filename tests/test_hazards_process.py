@@ -20,6 +20,7 @@ from sklearn.datasets import make_moons
 from subjects import (
     ESTIMATORS,
     FUNCTIONS,
+    MARGIN_LOSSES,
     allowed_error,
     answers,
     build,
@@ -59,7 +60,7 @@ def job(name):
         return FUNCTIONS[name](X, X)
     models = [build(name, **tol).fit(X, y) for tol in tolerances(name)]
     numbers = answers(models[-1], X) * (1e-3 / allowed_error(models[-1], y))
-    if name != "KernelSVC":
+    if name not in MARGIN_LOSSES:
         return numbers
     K = reference.large_kernel("rbf", X, X, models[0].gamma_)
     default, tight = (hinge_objective(model, K, y) for model in models)
@@ -227,7 +228,7 @@ def test_fits_of_over_46_341_rows(name):
         many = build(name, 0.1, **tol).fit(copies, np.tile(y, 232))
         few = build(name, 0.1, **tol).fit(X, y, np.full(200, 232))
         allowed = allowed_error(many, y)
-        if name == "KernelSVC" and not tol:
+        if name in MARGIN_LOSSES and not tol:
             assert many.objective_ == pytest.approx(few.objective_, rel=1e-3)
             allowed += allowed_error(few, y)
         assert abs(answers(many, X) - answers(few, X)).max() <= allowed
@@ -290,7 +291,7 @@ for model, before in stored:
     diagonal = 1.0 if model.kernel == "rbf" else np.square(X).sum(axis=1).max()
     allowed, objective = allowed_error(model, y, diagonal), model.objective_
     model.fit(X, y)
-    if isinstance(model, klr_fast.KernelSVC) and model.tol == 1e-3:
+    if type(model).__name__ in MARGIN_LOSSES and model.tol == 1e-3:
         assert model.objective_ == pytest.approx(objective, rel=1e-3)
         allowed += allowed_error(model, y, diagonal)
     assert abs(answers(model, X) - before).max() <= allowed

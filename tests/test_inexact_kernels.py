@@ -8,7 +8,7 @@ import pytest
 import reference
 from scipy.linalg import lu_factor, lu_solve
 from sklearn.datasets import load_iris, make_moons
-from subjects import answers, build, every_estimator
+from subjects import MARGIN_LOSSES, answers, build, every_estimator
 
 from klr_fast import KLR, KernelRidge
 
@@ -72,9 +72,9 @@ def test_a_slightly_indefinite_matrix_gets_the_shift_that_the_warning_states(nam
     if "Ridge" in name:
         assert abs(model.predict(K) - direct(K, y, 1.0)).max() < 1e-4 * y.std()
     else:
-        loss = "squared_hinge" if name == "KernelSVC" else "log"
+        loss = MARGIN_LOSSES.get(name, "log")
         best = reference.newton(K + shift * np.eye(len(y)), y, 1.0, loss=loss)
-        expected = best.scores(K).squeeze() if name == "KernelSVC" else best.proba(K)
+        expected = best.scores(K).squeeze() if name in MARGIN_LOSSES else best.proba(K)
         assert abs(answers(model, K) - expected).max() < 1e-3
 
 

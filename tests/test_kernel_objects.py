@@ -17,7 +17,7 @@ from sklearn.gaussian_process import kernels as gp
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.svm import SVC
 from stored_models import make
-from subjects import answers, build, every_estimator
+from subjects import MARGIN_LOSSES, answers, build, every_estimator
 
 from klr_fast import (
     KLR,
@@ -128,13 +128,13 @@ def test_fits_reach_the_optimum(name, kernel, formula, form):
     K, K_new = formula(X, X), formula(NEW, X)
     if "Ridge" in name:
         expected = K_new @ np.linalg.solve(K + np.eye(60) / 10, y)
-    elif name == "KernelSVC":
-        expected = reference.newton(K, y, 10, loss="squared_hinge").scores(K_new)[:, 0]
+    elif name in MARGIN_LOSSES:
+        expected = reference.newton(K, y, 10, loss=MARGIN_LOSSES[name]).scores(K_new)[:, 0]
     else:
         expected = reference.newton(K, y, 10).proba(K_new)
     model = pickle.loads(pickle.dumps(plain(name, kernel).fit(form(X), y)))
     assert_allclose(answers(model, form(NEW)), expected, atol=1e-3)
-    assert not hasattr(model, "coef_")
+    assert hasattr(model, "coef_") == (type(model.kernel) is Linear)
 
 
 @every_estimator
@@ -406,3 +406,39 @@ def test_the_docstrings_have_the_parameters_and_examples_that_run():
         assert ">>> " in cls.__doc__
         assert all(f"{name} : " in cls.__doc__ for name in inspect.signature(cls).parameters)
     assert not doctest.testmod(kernels).failed
+
+
+@pytest.mark.parametrize("name", ["KernelLogisticRegression", "KernelRidge", "KernelRidgeCV"])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("width", "n_components"), [(5, None), (200, None), (5, 9)])
+def test_a_linear_kernel_on_some_columns_is_that_on_those_alone(name, form, width, n_components):
+    rows = np.random.default_rng(0).uniform(size=(300, width))
+    labels = rows[:, 0] + rows[:, 3] + rows[:, 4] > 1.5
+    if not n_components:
+        rows[:, 3] = 1.7e9 + 3e7 * rows[:, 3] if width == 5 else 1e6 * rows[:, 3]
+    params = {"n_components": n_components, "fit_intercept": True}
+    some = plain(name, Linear(columns=[0, 3]), **params).fit(form(rows), labels)
+    alone = plain(name, Linear(), **params).fit(rows[:, [0, 3]], labels)
+    assert_allclose(answers(some, rows), answers(alone, rows[:, [0, 3]]), atol=1e-4)
+    assert np.flatnonzero(some.coef_).tolist() == [0, 3]
+
+
+def test_a_warm_start_from_another_sum_starts_afresh():
+    rows = np.random.default_rng(0).uniform(size=(30, 2))
+    labels, kernel = rows[:, 0] > 0.5, RBF() + Sobolev()
+    model = KLR(RBF() + Linear(), warm_start=True).fit(5 * rows, labels)
+    got, expected = (m.fit(rows, labels) for m in (model.set_params(kernel=kernel), KLR(kernel)))
+    assert_allclose(got.predict_proba(rows), expected.predict_proba(rows))
+
+
+def test_objects_are_hashable_and_do_not_pass_for_what_they_are_not():
+    class Doubled(RBF):
+        def __call__(self, X, Y=None):
+            return 2 * super().__call__(X, Y)
+
+    assert len({RBF(), RBF(), RBF(2), RBF() + Linear(), RBF() + Linear()}) == 3
+    rows, labels = np.random.default_rng(0).uniform(size=(30, 2)), np.arange(30) % 2
+    got, expected = (KLR(k).fit(rows, labels) for k in (Doubled(1), 2 * RBF(1)))
+    assert_allclose(got.predict_proba(rows), expected.predict_proba(rows), atol=1e-5)
+    with pytest.raises(TypeError, match="cannot be combined"):
+        KLR(gp.RBF() + RBF()).fit(rows, labels)

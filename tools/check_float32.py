@@ -241,7 +241,7 @@ def readings(found: Finding) -> Iterator[Reading]:
         to_promise = (PROMISE / found.error / found.small_move) ** 2
         yield reading("_HARMLESS", found.true_gap * to_promise, allowance=False)
         trusted = audit._CEILING * found.unit * to_promise / audit._HARMLESS
-        yield reading("_SELDOM", trusted, allowance=False)
+        yield reading("_TRUSTED", trusted, allowance=False)
     if found.rounding_error:
         yield reading("FLOAT32_NORM", found.norm * PROMISE / found.rounding_error, allowance=False)
     if found.verdict is not None:

@@ -39,7 +39,7 @@ def least_memory(problem: Problem) -> float:
     """Bytes that suffice to fit, and then to predict the training rows."""
     table = problem.table
     predicting = prediction_bytes(table.X, table.n_rows) if isinstance(table, LocalTable) else 0
-    return max(predicting, least_bytes(problem.bound()))
+    return max(predicting, least_bytes(problem.on_kernel_rows()))
 
 
 def _entries(X: Any) -> Any:
@@ -180,7 +180,7 @@ class KernelModel(Predictor):
         if not (self.warm_start and earlier.__sklearn_is_fitted__()):
             return None
         model, widths = earlier._model, {vars(e).get("n_features_in_") for e in (self, earlier)}
-        same = model.choice.source == choice.source and model.choice.objects == choice.objects
+        same = model.choice.form == choice.form
         start = model.as_start(table.n_rows) if same and len(widths) == 1 else None
         guess = start and targets.encode_guess(start)
         return guess and replace(guess, intercept=guess.intercept * self.fit_intercept)

@@ -49,6 +49,13 @@ class KernelChoice:
         return ObjectKernel(function) if self.objects else function
 
     @property
+    def form(self) -> Any:
+        """What must stay the same for a model's centres to remain valid rows for another kernel."""
+        if self.resolved is None:
+            return self.source, self.objects
+        return [(type(part), np.array(part.columns).tolist()) for part in self.resolved._parts()]
+
+    @property
     def has_gamma(self) -> bool:
         """Whether the kernel takes the estimator's gamma. A user's function never does."""
         return bool(self.open_parts)
@@ -72,7 +79,7 @@ def refuse_unused(estimator: Any, names: list[str]) -> None:
         value = getattr(estimator, name)
         is_default = np.isscalar(value) and value == defaults[name].default
         if not (is_default or value is None or (isinstance(value, dict) and not value)):
-            hint = "gamma" in name and ", or leave its gamma None"
+            hint = "gamma" in name and ", or use one of klr_fast.kernels with gamma=None"
             raise ValueError(
                 f"{name}={value!r} would have no effect on the kernel {estimator.kernel!r}. Drop "
                 f"it, and set the kernel object's own parameters{hint or ''}."

@@ -28,7 +28,7 @@ class Model:
     weights: Array | None = None
     #: For regression: whether y had one dimension, and whether float32 can hold the predictions.
     flat: bool = False
-    may_round: bool = True
+    fits_float32: bool = True
 
     @cached_property
     def _is_mostly_zero(self) -> bool:

@@ -23,7 +23,7 @@ class Kernel(ABC):
     trusted = False
     #: Whether it depends on differences of rows alone, with values in [0, 1].
     stationary = False
-    #: Whether it is the plain inner product, so that a function is a weight for each feature.
+    #: Whether it is the inner product of some columns, so that a function is a weight for each.
     linear = False
     #: Whether users give its values in place of rows.
     pairwise = False
@@ -44,7 +44,11 @@ class Kernel(ABC):
         """Return coef @ K(centres, X), for rows as users give them and centres as they are held."""
         return self.near(X, centres).expand(X, centres, coef)
 
-    def may_round(self, X: Matrix) -> bool:
+    def on_own_columns(self, X: Matrix) -> Matrix:
+        """Return rows with zeros in the columns that the kernel leaves out."""
+        return X
+
+    def allows_float32(self, X: Matrix) -> bool:
         """Whether values between these rows can be computed in float32."""
         return False
 

@@ -46,7 +46,7 @@ class CompiledKernel(Kernel):
     @property
     def linear(self) -> bool:  # type: ignore[override]
         is_dot = (self.spec.reduction, self.spec.formula) == ("dot", "identity")
-        return is_dot and self.columns is None
+        return is_dot and (self.columns is None or len(set(self.columns)) == len(self.columns))
 
     @property
     def _converts(self) -> bool:
@@ -76,7 +76,13 @@ class CompiledKernel(Kernel):
             P[rows] = part if self.scale is None else part * self.scale
         return P
 
-    def may_round(self, X: Matrix) -> bool:
+    def on_own_columns(self, X: Matrix) -> Matrix:
+        if self.columns is None:
+            return X
+        own = np.isin(np.arange(X.shape[1]), self.columns) * 1.0
+        return X @ sparse.diags_array(own, format="csr") if sparse.issparse(X) else X * own
+
+    def allows_float32(self, X: Matrix) -> bool:
         # With a more extreme gamma, the distances that matter leave float32's range.
         return self.stationary and not sparse.issparse(X) and 1e-25 < self.spec.gamma < 1e25
 

@@ -27,6 +27,8 @@ def _convert(kernel: Any) -> Any:
     # A subclass may compute something else, so only the exact types count.
     theirs, kind = _module(), type(kernel)
     if kind is theirs.ConstantKernel:
+        if isinstance(kernel.constant_value, BaseKernel):  # their operators take it for a number
+            raise TypeError("A Gaussian-process kernel cannot be combined with one of klr_fast's.")
         return float(kernel.constant_value) if kernel.constant_value > 0 else None
     if kind is theirs.RBF or (kind is theirs.Matern and kernel.nu == np.inf):
         return RBF(_gamma(kernel.length_scale))

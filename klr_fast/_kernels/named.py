@@ -98,7 +98,10 @@ FUNCTIONS: dict[Callable[..., Any], str] = {
 
 def as_object(kernel: object) -> BaseKernel | None:
     """Return a kernel object, or the equal of a Gaussian-process kernel; None for anything else."""
-    return kernel if isinstance(kernel, BaseKernel) else gaussian_process.convert(kernel)
+    if isinstance(kernel, BaseKernel):
+        # A subclass with its own formula is a user's function.
+        return kernel if type(kernel).__call__ is BaseKernel.__call__ else None
+    return gaussian_process.convert(kernel)
 
 
 def name_of(kernel: object) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from klr_fast import _primitives as primitives
+from klr_fast._kernels.base import Kernel
 from klr_fast._rows.repeats import merged_weights
 from klr_fast._rows.sources import Centred, Landmarks, SparsePrimitives
 from klr_fast._slicing import CALL_WORK, CHUNK_ENTRIES, spans, take
@@ -146,6 +147,6 @@ def with_source(block: Block, source: Landmarks | Centred, stored: set[int]) -> 
     return replace(block, source=source, panels=panels)
 
 
-def with_own_columns(block: Block) -> Block:
+def with_sparse_features(block: Block, kernel: Kernel) -> Block:
     """Use the sparse input itself as the basis."""
-    return replace(block, panels=(block.X.astype(np.float64, copy=False),))
+    return replace(block, panels=(kernel.on_own_columns(block.X.astype(np.float64, copy=False)),))

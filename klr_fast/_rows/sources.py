@@ -30,6 +30,7 @@ class Landmarks:
 class Centred:
     """The linear kernel's basis: the input columns, centred to keep the intercept apart."""
 
+    kernel: Kernel
     mean: Array
 
     @property
@@ -38,7 +39,8 @@ class Centred:
 
     def __call__(self, X: Matrix) -> Array:
         out = primitives.aligned_empty(X.shape, FLOAT64)
-        return np.subtract(X.toarray() if sparse.issparse(X) else X, self.mean, out=out)
+        np.subtract(X.toarray() if sparse.issparse(X) else X, self.mean, out=out)
+        return np.ascontiguousarray(self.kernel.on_own_columns(out))
 
 
 class SparsePrimitives:

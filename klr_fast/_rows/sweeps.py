@@ -87,16 +87,17 @@ def _largest_change(now: Array, before: Array) -> float:
     return float(max(change.max(), -change.min()))
 
 
-def with_checkpoint(block: Block, loss: Loss, intercept: Array) -> Block:
-    """Measure how far the predictions have moved since the last checkpoint, and set a new one."""
+def with_checkpoint(block: Block, loss: Loss, intercept: Array, score_share: float) -> Block:
+    """Measure how far the predictions have moved since the last checkpoint, and set a new one.
+
+    For probabilities, `score_share` of the scores' own change counts as a move too.
+    """
     scores = block.scores + intercept[:, None]
     moved = np.inf
     if block.checkpoint is not None:
         moved = _largest_change(scores, block.checkpoint[0])
         if loss.probabilistic:
-            # A probability near 0 or 1 hides a change of score that new rows nearby would show.
-            # Those move by at most a quarter of it, and seldom by a third of that.
-            moved = max(moved / 12, _largest_change(block.residual, block.checkpoint[1]))
+            moved = max(moved * score_share, _largest_change(block.residual, block.checkpoint[1]))
     return replace(block, checkpoint=(scores, block.residual), moved=moved)
 
 

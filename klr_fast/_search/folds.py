@@ -44,7 +44,7 @@ def _is_model_ready(X: Matrix) -> bool:
 
 
 class _Fold:
-    """Scores one fold's results. `estimator` has what their estimators share.
+    """Scores one fold's results. Each is given to a copy of `estimator` for the scorer.
 
     A precomputed matrix is cut to the `columns` of the fold's table, unless that has them all.
     """
@@ -119,7 +119,7 @@ class Folds:
         # A bootstrap's training rows may outnumber the table's.
         growth = max(1, *(len(train) / self.table.n_rows for train, _ in self.splits))
         indices = sum(train.nbytes + test.nbytes for train, test in self.splits)
-        self._is_exact = choose_route(whole.bound())[0] == "exact"
+        self._is_exact = choose_route(whole.on_kernel_rows())[0] == "exact"
         self._is_linear = whole.kernel.linear
         reserved = max(self._reserved(self._shares(choice)) for choice in choices)
         self.least = growth * least_memory(whole) + reserved
@@ -219,7 +219,8 @@ class Folds:
         """Fit every fold on all rows, with no weight on its held-out ones, and share the passes."""
         whole, n, fits = self.table, self.table.n_rows, []
         if not (self._pairwise or choice.objects):
-            whole = replace(whole, X=choice.kernel.hold(whole.X, None))  # or each model would
+            # Converting the rows once spares each fold's model a copy of its own.
+            whole = replace(whole, X=choice.kernel.hold(whole.X, None))
         spare, own = self.settings.budget - self.least, self._held_out_bytes()
         size = row_bytes(choice.kernel.bind(whole.X, whole.objects)[1], 8)
         n_fits = min(len(self.splits), fits_in_step(n, self.n_scores, size, spare, own))

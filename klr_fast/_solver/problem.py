@@ -86,7 +86,7 @@ class Problem:
     #: A model to start from, if it is better than zero.
     guess: Expansion | None = None
 
-    def bound(self) -> "Problem":
+    def on_kernel_rows(self) -> "Problem":
         """Return the problem with the rows in the form that its kernel takes."""
         if not isinstance(self.table, LocalTable):
             return self

@@ -18,7 +18,7 @@ def solve(problem: Problem, observer: Observer) -> Iterator[Result]:
     if others and last == math.inf:  # only the last takes the direct route
         yield from solve(replace(problem, Cs=others), observer)
         problem = replace(problem, Cs=[last])
-    problem = problem.bound()
+    problem = problem.on_kernel_rows()
     plan = make_plan(problem)
     if plan.route == "exact":
         yield from (result for _, result in solve_exact([problem], plan, observer))
@@ -37,6 +37,6 @@ def solve_together(
     Results come with their problem's number, and each problem's in the order of its values of C.
     If other gammas will follow, `distances` keeps what they can share.
     """
-    problems = [problem.bound() for problem in problems]
+    problems = [problem.on_kernel_rows() for problem in problems]
     plan = make_shared_plan(problems, distances is not None)
     return solve_exact(problems, plan, Observer(), distances)

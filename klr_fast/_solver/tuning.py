@@ -7,7 +7,7 @@ Costs are multiply-adds at the rate of a matrix product.
 
 #: With more features than rows and than this, the linear kernel's matrix is the smaller problem.
 WIDE_FEATURES = 1000
-#: So it is for sparse rows, up to this many. Unlike their features, it copes with any C.
+#: Wide sparse data takes the kernel matrix up to this many rows, since that copes with any C.
 FEW_SPARSE_ROWS = 2000
 #: Sparse input with more features than this is never made dense, not even a block at a time.
 NARROW_FEATURES = 128
@@ -19,7 +19,7 @@ FLOAT32_ROWS = 2000
 #: always refuse a float32 model.
 FLOAT32_C, FLOAT32_TOL = (1e-6, 3000), 5e-7
 #: A float32 gap that rises by this factor shows that rounding errors are steering the fit.
-ASTRAY = 20
+DIVERGENCE = 20
 #: The most fits that share their passes. More would add memory, and gain nothing further.
 MOST_FITS_IN_STEP = 10
 
@@ -33,8 +33,8 @@ STALE_LOSS, STALE_MOVE = 2, 0.15
 #: A sound preconditioner shrinks the excess far below this share in a round. Otherwise its sample
 #: doubles, up to this factor, at which it is as good as all rows.
 SLOW_ROUND, MOST_SAMPLE_FACTOR = 0.03, 16
-#: The work, in sweeps, that the preconditioner's leading block may take at most, and that a sample
-#: above the least may take.
+#: The most sweeps' worth of work for the preconditioner's dense block; and the work up to which
+#: its sample is made larger than it must be.
 MOST_SWEEPS, USUAL_SWEEPS = 40.0, 3.0
 #: Work on the preconditioner that is not worth saving.
 LEAST_WORK = 3e7

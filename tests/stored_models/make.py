@@ -65,9 +65,11 @@ def describe(model, X):
 
 
 def store(folder, X, *models):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for model in models:
         path = folder / f"{type(model).__name__}.pickle"
+        if path.exists():  # a model that was stored once must stay as it is
+            continue
         path.write_bytes(pickle.dumps(model, protocol=4))
         expected = json.dumps({"X": X, **describe(model, X)}, default=plain)
         path.with_suffix(".json").write_text(expected + "\n")

@@ -33,7 +33,7 @@ class Basis:
         #: The largest K(x, x), which scales the bound that a gap puts on the scores.
         self.scale = 1.0
         #: Whether every change of the model shows in the training rows' scores.
-        self.shows_on_rows = True
+        self.scores_determine_model = True
 
     @property
     def is_float32(self) -> bool:

@@ -30,22 +30,22 @@ def _largest_square_norm(block: Block) -> float:
 
 
 def feature_basis(problem: Problem, memory: MemoryPlan) -> FixedBasis:
-    table, k = problem.table, problem.k
+    table, kernel, k = problem.table, problem.kernel, problem.k
     assert isinstance(table, LocalTable)
     (n, d), is_sparse = table.X.shape, sparse.issparse(table.X)
     rows, mean = table.rows(problem.encoding, problem.settings.seed), np.zeros(d)
     stays_sparse = is_sparse and d > tuning.NARROW_FEATURES
     if stays_sparse:
-        rows = rows.map(blocks.with_own_columns)
+        rows = rows.map(blocks.with_sparse_features, kernel)
     else:
         if problem.settings.fit_intercept:
             sums, total = rows.sum(_column_sums)
             mean = sums / total
         n_stored = 0 if is_sparse else int(memory.panel_bytes // (8 * d))
-        rows = rows.with_source(Centred(mean), n_stored)
+        rows = rows.with_source(Centred(kernel, mean), n_stored)
     basis = Basis(rows, n, d)
-    basis.shows_on_rows = not stays_sparse and d < n / 2
-    basis.scale = np.inf if basis.shows_on_rows else max(rows.each(_largest_square_norm))
+    basis.scores_determine_model = not stays_sparse and d < n / 2
+    basis.scale = np.inf if basis.scores_determine_model else max(rows.each(_largest_square_norm))
 
     def export(coef: Array) -> Expansion:
         # Score c is the linear kernel's column at the point coef[c].
@@ -53,7 +53,7 @@ def feature_basis(problem: Problem, memory: MemoryPlan) -> FixedBasis:
         return Expansion(np.eye(k), W, coef[:, 0] - W @ mean)
 
     def project(model: Expansion) -> Array:
-        W = model.coef @ model.centres
+        W = kernel.on_own_columns(model.coef @ model.centres)
         return np.column_stack([model.intercept + W @ mean, W])
 
     return FixedBasis(basis, export, project)

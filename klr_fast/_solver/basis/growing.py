@@ -27,8 +27,8 @@ class Outside(NamedTuple):
     #: Half its squared norm, and the values of the directions that were added for it.
     gap: float
     values: Array
-    #: The values of what was too faint to be added, in float64; None if nothing was.
-    faint: Array | None
+    #: The values of what was too small to be added, in float64; None if nothing was.
+    leftover: Array | None
 
 
 class GrowingBasis(Basis):
@@ -192,17 +192,17 @@ class GrowingBasis(Basis):
         sizes, rotation = np.linalg.eigh((gram + gram.T) / np.outer(2 * lengths, lengths))
         if not self.kernel.trusted and sizes[0] < 0:
             self.noise = max(self.noise, -sizes[0] / self.scale)
-        kept = sizes > 10 * self.noise * self.scale
+        kept = sizes > accuracy.LEAST_DIRECTION_UNITS * self.noise * self.scale
         rotation = rotation[:, kept] / np.outer(lengths, np.sqrt(sizes[kept]))
-        if kept.any() and sizes[kept][0] < accuracy.FAINT_UNITS * self.noise * self.scale:
+        if kept.any() and sizes[kept][0] < accuracy.CLEANED_UNITS * self.noise * self.scale:
             self._clean(R)
         values = R.T @ rotation
-        faint = None if kept.all() or self.dtype != FLOAT64 else R - U @ values @ values.T
+        leftover = None if kept.all() or self.dtype != FLOAT64 else R - U @ values @ values.T
         if kept.any():
             U -= self.direction_coef(Z)
             self.update(_with_directions, values, U.T @ rotation)
             self.size += values.shape[1]
-        return Outside(float(np.abs(gram.diagonal()).sum()) / 2, values, faint)
+        return Outside(float(np.abs(gram.diagonal()).sum()) / 2, values, leftover)
 
     def _clean(self, R: Array) -> None:
         """Remove the rounding errors of new functions' values that the gradient would feel most.

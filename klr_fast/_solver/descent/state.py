@@ -88,7 +88,7 @@ class State(Generic[B]):
         if objective < self.point.objective:
             self.move_to(coef, self.point.C)
 
-    def take_up(self, negative_gradient: Array) -> None:
+    def append_functions(self, negative_gradient: Array) -> None:
         """Give zero coefficients to functions that have joined the basis, with this gradient."""
         self.point = self.point._replace(
             coef=np.hstack([self.point.coef, np.zeros(negative_gradient.shape)]),
@@ -109,7 +109,8 @@ class State(Generic[B]):
 
     def measure_move(self) -> float:
         """Return how far any prediction has moved since the last call."""
-        self.basis.update(sweeps.with_checkpoint, self.loss, self.point.coef[:, 0])
+        intercept = self.point.coef[:, 0]
+        self.basis.update(sweeps.with_checkpoint, self.loss, intercept, accuracy.SCORE_SHARE)
         moved = max(self.basis.rows.each(sweeps.moved))
         aged = self._preconditioned_at != self.point.loss and not self.loss.quadratic
         if aged and moved > tuning.STALE_MOVE:
@@ -150,10 +151,10 @@ class State(Generic[B]):
             self.minimise(tuning.REDUCTION, min(goal, 1e-23) if polish else goal)
             moved = self.make_dual_feasible()
             self.set_gap(self.point.inside_gap + outside)
-            if self.certify(moved if self.basis.shows_on_rows else np.inf) or self.halted:
+            if self.certify(moved if self.basis.scores_determine_model else np.inf) or self.halted:
                 return
             n_idle = 0 if self.has_advanced(*before) else n_idle + 1
-        if not self.basis.shows_on_rows:
+        if not self.basis.scores_determine_model:
             # Beside a column of huge values the gap cannot become small enough to bound the scores.
             self.certify(max(moved, self._next_move()))
 
@@ -174,7 +175,8 @@ class State(Generic[B]):
     def _precondition_at(self, coef: Array) -> None:
         """Take the curvature from beyond the current point.
 
-        Steps die at the margin of a heavy row, whose curvature shows only past it.
+        A heavily weighted row just outside the hinge's margin has no curvature, so the
+        preconditioner ignores it, and every step ends where it crosses the margin.
         """
         self.basis.update_scores(self.loss, coef)
         self._precondition()

@@ -1,6 +1,6 @@
 """The one place that chooses a fit's route, its precision and what it stores.
 
-Every function here takes a problem that is bound.
+Every function here takes a problem that has been through `Problem.on_kernel_rows`.
 """
 
 import math
@@ -26,7 +26,7 @@ from klr_fast._typing import Array, Matrix
 class Plan:
     route: Route
     #: The precisions to work in, each with its division of the memory. A fit moves on to the next
-    #: only if one cannot keep the promise. The last is always float64.
+    #: if one cannot keep the promise, or proves the slower way. The last is always float64.
     precisions: dict[np.dtype, MemoryPlan]
     #: For a fixed basis: its landmarks, or None for the features.
     landmarks: int | Matrix | None = None
@@ -35,6 +35,8 @@ class Plan:
     weight: Array | None = None
     #: Whether every row gets its coefficient, even where the pivots' alone would serve.
     dense: bool = False
+    #: Whether the fits try conjugate gradients together first, as those of a ridge search can.
+    conjugate_gradients: bool = False
 
 
 def _is_uneven(X: Matrix) -> bool:
@@ -138,7 +140,7 @@ def _exact_precisions(
     moderate = least < problem.stages[0][0] * largest_weight <= most
     promising = moderate and problem.settings.tol >= tuning.FLOAT32_TOL and n >= tuning.FLOAT32_ROWS
     precisions = {FLOAT64: divide(FLOAT64)}
-    if promising and not problem.loss.quadratic and kernel.may_round(X):
+    if promising and not problem.loss.quadratic and kernel.allows_float32(X):
         rounded = divide(FLOAT32)
         # Recomputed pivots need float64, so two batches must fit, with their huge pages.
         if rounded.panel_bytes >= 2 * tuning.BATCH * 4 * n + 1e7:
@@ -181,7 +183,8 @@ def make_shared_plan(problems: Sequence[Problem], keeps_distances: bool) -> Plan
     first, table = problems[0], _local(problems[0])
     largest = max(p.encoding(table.y, _local(p).weight)[1].max() for p in problems)
     sizes = table.n_rows, first.settings.budget, largest, len(problems), 1 + keeps_distances
-    return Plan("exact", _exact_precisions(first, *sizes))
+    together = first.loss.quadratic and first.kernel.trusted and table.n_rows in tuning.GRID_ROWS
+    return Plan("exact", _exact_precisions(first, *sizes), conjugate_gradients=together)
 
 
 def fits_in_step(n: int, k: int, size: float, spare: float, own_bytes: float) -> int:

@@ -24,7 +24,7 @@ def _repays_a_sample(state: State[Basis]) -> bool:
     """Whether a sample still has 15 rows a function, and the loss needs several Newton steps."""
     basis = state.basis
     many = basis.n_rows >= max(15 * tuning.STRIDE * basis.size, 50_000)
-    return many and basis.shows_on_rows and not state.loss.quadratic
+    return many and basis.scores_determine_model and not state.loss.quadratic
 
 
 def _start_on_a_sample(problem: Problem, state: State[Basis], C: float) -> Array:

@@ -31,11 +31,12 @@ _MAGNIFIED = 10
 # A gap that is measured by a float32 product with K was off by about one unit at most.
 _PRODUCT_UNITS = 4
 # A gap that cannot harm the probabilities, over the square of the permitted move: 5e-4 at the
-# default tol. Scaled to a probability error of 1e-3, no fit had less than 14,600.
+# default tol. A gap grows with the square of the error, and by that law no fit would have had a
+# probability off by 1e-3 below 14,600.
 _HARMLESS = 5600
-# The ceiling is seldom approached, so it spares a pass up to this many times what is harmless.
-# Scaled to a probability error of 1e-3, no fit had a ceiling of less than 73 times that.
-_SELDOM = 25
+# The ceiling is far above the usual error, so it spares a pass up to this many times what is
+# harmless. By the same law, no fit would have had a probability off by 1e-3 below 73 times.
+_TRUSTED = 25
 
 
 def _recount(
@@ -80,7 +81,7 @@ def _hidden_gap(work: Workspace, state: ExactState, model: Expansion, G: Array) 
     slight = state.gap / 10  # beside what the stopping rule has accepted
     # Half of what `tol` has left is kept for the objective's margin.
     fits = ceiling <= (settings.tol * state.point.objective - state.gap) / 2
-    if state.halted or (fits and _CEILING * unit <= max(_SELDOM * harmless, slight)):
+    if state.halted or (fits and _CEILING * unit <= max(_TRUSTED * harmless, slight)):
         return ceiling
     state.progress.n_products += 1
     product = work.matrix.times(difference.astype(work.dtype), lambda _: None)
@@ -105,9 +106,9 @@ def audit(
     if errors.max() > 2 * state.settings.small_move:  # a probability moves by a quarter of that
         return None
     typical = float(np.sqrt(np.mean(errors[:, 8:] ** 2)))
-    # The gap feels the errors in second order, through curvatures of at most 2. The probes' typical
+    # The gap feels the errors in second order, through the loss's curvature. The probes' typical
     # error is doubled since they are few.
-    total = point.C * total_weight * (1 if loss.probabilistic else 2 * state.k)
+    total = point.C * total_weight * (1 if loss.probabilistic else loss.max_curvature * state.k)
     G = point.C * state.basis.dual_point()
     second_order = total * (2 * typical) ** 2 / 2
     gap = _WIDENING * state.gap + second_order + _hidden_gap(work, state, model, G)

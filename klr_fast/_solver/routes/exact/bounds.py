@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from klr_fast._solver import tuning
+from klr_fast._solver import accuracy, tuning
 from klr_fast._solver.basis import pivots
 from klr_fast._solver.basis.growing import GrowingBasis
 from klr_fast._solver.descent.state import State
@@ -12,18 +12,16 @@ from klr_fast._solver.plan import cost
 def outside_gap_and_trace(state: State[GrowingBasis]) -> tuple[float, float]:
     """Bound the gap outside the basis, and return the trace of the loss's Hessian out there."""
     basis, C = state.basis, state.point.C
-    # float32 errors in the diagonal grow with the root of the rank. The float64 bound is loose
-    # enough for half a unit, and more would force passes on very large fits.
-    noise = basis.noise * (10 if basis.is_float32 else 0.5)
+    noise = basis.noise * accuracy.HIDDEN_UNITS[basis.dtype.itemsize]
     sums, trace = basis.rows.sum(pivots.outside_sums, state.loss, noise)
     return float(np.square(C * sums).sum()) / 2, C * float(trace.max())
 
 
 def negligible(state: State[GrowingBasis]) -> float:
     """An outside gap so small that it can neither matter in the gap nor move a prediction."""
-    # A score moves by at most sqrt(2 gap d), for a residual diagonal d. New rows may have a far
-    # larger d than the training rows.
-    reach = state.basis.scale * min(1, 1e4 * max(state.basis.largest_residual, 1e-16))
+    # A score moves by at most sqrt(2 gap d), for a residual diagonal d.
+    share = accuracy.NEW_ROW_RESIDUAL * max(state.basis.largest_residual, 1e-16)
+    reach = state.basis.scale * min(1, share)
     return min(state.gap_goal / 4, state.settings.small_move**2 / (2 * reach + 1e-300))
 
 

@@ -46,7 +46,7 @@ def solve_exact(
     while any(fit.stages for fit in fits):
         dtype = precisions.pop(0) if len(precisions) > 1 else precisions[0]
         work = Workspace(kernel, X, dtype, plan.precisions[dtype], len(fits), shift, distances)
-        if first.loss.quadratic and first.settings.for_scoring and not shift:
+        if plan.conjugate_gradients:
             yield from _solve_ridge_grid(work, fits, product)
         if dtype != FLOAT32 or np.isfinite(work.points).all():
             runs = {number: fit.run(work) for number, fit in enumerate(fits) if fit.stages}

@@ -39,7 +39,7 @@ def extend(state: ExactState) -> Passes[tuple[Array, Outside]]:
     """Make a pass, and add the directions that would close the gap outside the basis."""
     U = outside_direction(state)
     outside = state.basis.add_directions(U, (yield from times_kernel(state, U)))
-    state.take_up(state.basis.dual_point() @ outside.values)
+    state.append_functions(state.basis.dual_point() @ outside.values)
     return U, outside
 
 

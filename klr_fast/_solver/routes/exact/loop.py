@@ -45,13 +45,13 @@ def _converge_by_passes(state: ExactState, costs: Costs, reduction: float) -> Pa
             yield from refinement.refine(state, U, outside, inside)
             break
         state.set_gap(inside + outside.gap)
-        unresolved = refinement.size_of_move(state, outside.faint)
+        unresolved = refinement.size_of_move(state, outside.leftover)
         if state.certify(max(history.moved, unresolved)) or state.halted:
             break
-        if state.basis.indefinite or history.is_astray(state):
+        if state.basis.indefinite or history.is_diverging(state):
             return False
         # Minimise. The gap still holds afterwards, since the objective only falls.
-        state.minimise(reduction, refinement.inside_share(state) if history.faint else np.inf)
+        state.minimise(reduction, refinement.inside_share(state) if history.leftover else np.inf)
         history.record(state, before)
         if state.certify(max(history.moved, unresolved)):
             break
@@ -67,8 +67,8 @@ class _History:
         self.outside_gaps: list[float] = []
         #: How far the predictions are likely still to move.
         self.moved = np.inf
-        #: Whether the last pass found only directions too faint to add.
-        self.faint = False
+        #: Whether the last pass found only directions too small to add.
+        self.leftover = False
         self._n_idle, self._best_gap = 0, np.inf
 
     @property
@@ -76,13 +76,15 @@ class _History:
         # The gap of a slow fit falls unevenly, so it gets longer to show progress.
         return self._n_idle >= 3 + len(self.outside_gaps) // 4
 
-    def is_astray(self, state: ExactState) -> bool:
-        return state.basis.is_float32 and state.gap > tuning.ASTRAY * self._best_gap
+    def is_diverging(self, state: ExactState) -> bool:
+        return state.basis.is_float32 and state.gap > tuning.DIVERGENCE * self._best_gap
 
-    def calls_for_refinement(self, faint: bool, state: ExactState, inside: float) -> bool:
+    def calls_for_refinement(self, leftover: bool, state: ExactState, inside: float) -> bool:
         """Refinement needs a dual point that is final within the basis, as after a full descent."""
-        was_faint, self.faint = self.faint, faint
-        return faint and (was_faint or inside <= max(state.gap_goal / 2, self.outside_gaps[-1]))
+        had_leftover, self.leftover = self.leftover, leftover
+        return leftover and (
+            had_leftover or inside <= max(state.gap_goal / 2, self.outside_gaps[-1])
+        )
 
     def record(self, state: ExactState, objective_before: float) -> None:
         advanced = state.has_advanced(objective_before, self._best_gap)

@@ -1,4 +1,4 @@
-"""Iterative refinement, for a part of the dual point that is too faint to join the basis.
+"""Iterative refinement, for a part of the dual point that is too small to join the basis.
 
 Its norm is then mostly the error of the kernel's values, but its values R are still right for the
 matrix as it is. The optimum holds that part of the dual point in full, so the model takes it in
@@ -19,28 +19,28 @@ def size_of_move(state: ExactState, change: Array | None) -> float:
     """How far this change of the scores can move a prediction."""
     if change is None:
         return 0.0
-    return float(np.abs(change).max()) / (4 if state.loss.probabilistic else 1)
+    return float(np.abs(change).max()) * state.loss.slope
 
 
 def is_needed(state: ExactState, outside: Outside) -> bool:
     """Whether a pass could add no direction, although what it found matters."""
-    if outside.faint is None or outside.values.size:
+    if outside.leftover is None or outside.values.size:
         return False
-    moves = size_of_move(state, outside.faint) > state.settings.small_move
+    moves = size_of_move(state, outside.leftover) > state.settings.small_move
     return moves or outside.gap > state.gap_goal / 2
 
 
 def inside_share(state: ExactState) -> float:
-    """The share of the objective that refinement can leave to the gap within the basis."""
+    """Refinement's goal for the gap within the basis, over the objective: a tenth of the total."""
     return state.gap_goal / (10 * state.point.objective + 1e-300)
 
 
 def refine(state: ExactState, U: Array, outside: Outside, inside: float) -> Passes[None]:
     """Finish a fit whose last pass, of U, found `outside` at a point with this `inside` gap."""
-    basis, R = state.basis, outside.faint
+    basis, R = state.basis, outside.leftover
     assert R is not None
     # Without refinement the measured gap says nothing, and its ceiling is all that is known.
-    ceiling = 5 * basis.noise * basis.scale * float(np.vdot(U, U))
+    ceiling = accuracy.LEAST_DIRECTION_UNITS / 2 * basis.noise * basis.scale * float(np.vdot(U, U))
     state.set_gap(inside + max(ceiling, outside.gap))
     coef, gap = state.point.coef, state.gap
     yield from _iterate(state, U, R, inside)

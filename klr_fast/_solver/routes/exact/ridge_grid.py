@@ -59,11 +59,7 @@ class RidgeGrid:
         # The growing bases are not yet made, so their memory is free.
         memory = work.n_fits * work.memory.panel_bytes
         memory -= 8 * _N_ARRAYS * len(self.Cs) * self.targets.size
-        if (
-            n not in tuning.GRID_ROWS
-            or not work.kernel.trusted
-            or self._bytes(tuning.BATCH) > memory
-        ):
+        if self._bytes(tuning.BATCH) > memory:
             return 0
         rows = LocalRows.of(work.points, np.zeros((0, n)), self.weights.mean(0), self.settings.seed)
         unlimited = replace(work.memory, panel_bytes=np.inf)
