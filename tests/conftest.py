@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 # Cases of one test that a quick run keeps.
-_MOST_CASES = 3
+_MOST_CASES = 2
 
 
 def pytest_addoption(parser):

@@ -117,7 +117,7 @@ def check():
 @pytest.fixture(scope="module")
 def findings(check):
     """The problems of the long run that came closest to each constant."""
-    seeds = [55, 135, 206, 222, 227, 321, 331, 342, 355, 415, 564, 661, 707, 739]
+    seeds = [50, 55, 135, 206, 227, 321, 331, 342, 355, 415, 661, 707, 739, 1125]
     return [found for seed in seeds if (found := check.measure(seed))]
 
 
@@ -129,7 +129,7 @@ def test_the_constants_of_the_audit_hold(check, findings):
 @pytest.mark.parametrize(
     ("module", "name", "factor"),
     [
-        (audit, "_CEILING", 0.001),
+        (audit, "_CEILING", 0.005),
         (audit, "_MAGNIFIED", 0.1),
         (audit, "_PRODUCT_UNITS", 0.05),
         (audit, "_HARMLESS", 30),

@@ -74,5 +74,5 @@ MOST_CONDITION = 1e8
 #: tools/check_float32.py, a probability would have been off by 1e-3 at a norm of 4,800.
 FLOAT32_NORM = 4000
 #: The share of the permitted gap that a float32 fit keeps back. The audit widens the gap by a
-#: tenth, and needs as much again for its other terms.
+#: fifth, and adds its other terms to that.
 FLOAT32_RESERVE = 0.2

@@ -1,7 +1,7 @@
 """Checking in float64 a model that was fitted in float32.
 
 The constants that bound rounding errors are measured, not proved: `python -m tools.check_float32`
-prints the worst case beside each. The figures below are from its 716 fits, most of them smooth
+prints the worst case beside each. The figures below are from 1,291 of its fits, most of them smooth
 problems with noisy labels and a large C. A is a model's coefficients and G its dual point, and a
 unit is the precision times |A - G|^2.
 """
@@ -19,14 +19,14 @@ _N_PROBES = 64
 # normal error exceeds four of them once in 16,000 times.
 _N_SAMPLED, _SIGMAS = 256, 4
 # The solver's gap is a^2 / 2 for a norm a that has an error e, and for any t > 0,
-# (a + e)^2 <= (1 + t) a^2 + (1 + 1 / t) e^2. This is t = 0.1; the next two allow for e.
-_WIDENING = 1.1
+# (a + e)^2 <= (1 + t) a^2 + (1 + 1 / t) e^2. This is t = 0.2; the next two allow for e.
+_WIDENING = 1.2
 # A descent may stray along directions whose norms are mostly rounding, which leaves A far from
-# G. Outside the pivots' span, the widened gap then missed up to 12,000 units. The tail is long, and
-# ordinary fits have room for a million, so the margin is wide.
-_CEILING = 30_000
+# G. Outside the pivots' span, the widened gap then missed up to 950 units. The tail is long,
+# so the margin is wide.
+_CEILING = 6000
 # Small pivots magnify the rounding of G @ L. Within their span, the root of what the widened gap
-# missed was up to 3 times the precision times |G| over the least pivot.
+# missed was up to 6 times the precision times |G| over the least pivot.
 _MAGNIFIED = 10
 # A gap that is measured by a float32 product with K was off by about one unit at most.
 _PRODUCT_UNITS = 4
@@ -35,8 +35,8 @@ _PRODUCT_UNITS = 4
 # probability off by 1e-3 below 14,600.
 _HARMLESS = 5600
 # The ceiling is far above the usual error, so it spares a pass up to this many times what is
-# harmless. By the same law, no fit would have had a probability off by 1e-3 below 73 times.
-_TRUSTED = 25
+# harmless. By the same law, no fit would have had a probability off by 1e-3 below 14 times.
+_TRUSTED = 5
 
 
 def _recount(
