@@ -75,4 +75,4 @@ MOST_CONDITION = 1e8
 FLOAT32_NORM = 4000
 #: The share of the permitted gap that a float32 fit keeps back. The audit widens the gap by a
 #: fifth, and adds its other terms to that.
-FLOAT32_RESERVE = 0.2
+FLOAT32_RESERVE = 0.3

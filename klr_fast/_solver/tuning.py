@@ -55,6 +55,8 @@ FEW_ROWS = 320
 REDUCTION = 0.01
 #: The most descents before the first pass: enough to bring a fit from zero near its optimum.
 FIRST_DESCENTS = 4
+#: Only below this mean residual diagonal is the bound on the gap tight enough to spare a pass.
+SMOOTH_RESIDUAL = 0.01
 #: The least number of recent passes from which their rate is judged.
 RECENT_PASSES = 5
 #: The interpreter's share of a pass and its descent: about a millisecond.

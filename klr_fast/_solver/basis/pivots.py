@@ -156,11 +156,15 @@ def with_recomputed_batch(block: Block, source: Landmarks, positions: Array, M: 
     return _with_pivots(block, positions, norms)
 
 
-def outside_sums(block: Block, loss: Loss, noise: float) -> tuple[Array, Array]:
+def outside_sums(block: Block, loss: Loss, U: Array | None, noise: float) -> tuple[Array, Array]:
     """Return sum_i |G_ci| sqrt(d_i) / C and sum_i h_ci d_i, for the residual diagonal d.
 
-    Rounding may hide a share `noise` of the diagonal.
+    U, which covers all rows, stands in for G / C if it is given. Rounding may hide a share `noise`
+    of the diagonal.
     """
     d = (np.abs(block.residual_share) + noise * (block.residual_share != 0)) * block.diagonal
-    sums = np.abs(block.residual) @ (block.weight * np.sqrt(d))
+    if U is None:
+        sums = np.abs(block.residual) @ (block.weight * np.sqrt(d))
+    else:
+        sums = np.abs(U[:, block.span]) @ np.sqrt(d)
     return sums, loss.curvature(block.residual) @ (block.weight * d)

@@ -7,13 +7,25 @@ from klr_fast._solver.basis import pivots
 from klr_fast._solver.basis.growing import GrowingBasis
 from klr_fast._solver.descent.state import State
 from klr_fast._solver.plan import cost
+from klr_fast._typing import Array
 
 
-def outside_gap_and_trace(state: State[GrowingBasis]) -> tuple[float, float]:
-    """Bound the gap outside the basis, and return the trace of the loss's Hessian out there."""
+def unspanned(state: State[GrowingBasis]) -> Array:
+    """Return G / C less its part along the directions. What is left shrinks with the gap."""
+    spanned = state.basis.direction_coef(state.point.negative_gradient[:, 1:])
+    return state.basis.dual_point() - spanned
+
+
+def outside_gap_and_trace(
+    state: State[GrowingBasis], U: Array | None = None
+) -> tuple[float, float]:
+    """Bound the gap outside the basis, and return the trace of the loss's Hessian out there.
+
+    The bound is tighter if U is `unspanned`.
+    """
     basis, C = state.basis, state.point.C
     noise = basis.noise * accuracy.HIDDEN_UNITS[basis.dtype.itemsize]
-    sums, trace = basis.rows.sum(pivots.outside_sums, state.loss, noise)
+    sums, trace = basis.rows.sum(pivots.outside_sums, state.loss, U, noise)
     return float(np.square(C * sums).sum()) / 2, C * float(trace.max())
 
 

@@ -27,12 +27,9 @@ def times_kernel(state: ExactState, U: Array) -> Passes[Array]:
 def outside_direction(state: ExactState) -> Array:
     """Return row coefficients that have the dual point's part outside the basis.
 
-    The part along the earlier directions is taken away first. What is left shrinks with the gap,
-    and so do its rounding errors.
+    They are smaller than the dual point itself, and so are their rounding errors.
     """
-    basis, point = state.basis, state.point
-    spanned = basis.direction_coef(point.negative_gradient[:, 1:])
-    return basis.for_pass(point.C * (basis.dual_point() - spanned))
+    return state.basis.for_pass(state.point.C * bounds.unspanned(state))
 
 
 def extend(state: ExactState) -> Passes[tuple[Array, Outside]]:

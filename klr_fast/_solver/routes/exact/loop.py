@@ -53,7 +53,8 @@ def _converge_by_passes(state: ExactState, costs: Costs, reduction: float) -> Pa
         # Minimise. The gap still holds afterwards, since the objective only falls.
         state.minimise(reduction, refinement.inside_share(state) if history.leftover else np.inf)
         history.record(state, before)
-        if state.certify(max(history.moved, unresolved)):
+        moved = max(history.moved, unresolved)
+        if state.certify(moved) or _certify_by_bound(state, moved):
             break
         if growth.is_crowded(state):
             yield from growth.compress(state, costs)
@@ -127,6 +128,16 @@ def _converge_without_pass(state: ExactState, bound: float, polish: bool) -> boo
     if not (state.halted or (state.converged and state.gap <= state.gap_goal)):
         state.converge(bound, polish)
     return True
+
+
+def _certify_by_bound(state: ExactState, moved: float) -> bool:
+    """Once only the gap is left to show, a smooth problem's bound can stand in for a pass."""
+    if moved > state.settings.small_move or state.basis.mean_residual >= tuning.SMOOTH_RESIDUAL:
+        return False
+    state.make_dual_feasible()
+    bound = bounds.outside_gap_and_trace(state, bounds.unspanned(state))[0]
+    state.set_gap(min(state.gap, state.point.inside_gap + bound))
+    return state.certify(moved)
 
 
 def _is_too_large_for_float32(state: ExactState) -> bool:
